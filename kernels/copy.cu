@@ -1,0 +1,93 @@
+// Copies that the copy engines do badly: many small ones, and gathers by index.
+// Written for CUDA and HIP alike: no headers, and no assumption about the warp size.
+
+typedef unsigned long long u64;
+
+struct __attribute__((aligned(16))) Bytes16 {
+    u64 low, high;
+};
+
+// A rectangle of bytes. The host's `Piece` has the same fields.
+struct Piece {
+    u64 from, to, rows, width, from_pitch, to_pitch;
+};
+
+template <typename Word>
+__device__ void copy_row(u64 from, u64 to, u64 bytes) {
+    const Word* __restrict__ source = (const Word*)from;
+    Word* __restrict__ target = (Word*)to;
+    const u64 count = bytes / sizeof(Word), step = blockDim.x;
+    u64 i = threadIdx.x;
+    // Four loads in flight for each thread hide the latency of memory.
+    for (; i + 3 * step < count; i += 4 * step) {
+        const Word a = source[i], b = source[i + step], c = source[i + 2 * step], d = source[i + 3 * step];
+        target[i] = a;
+        target[i + step] = b;
+        target[i + 2 * step] = c;
+        target[i + 3 * step] = d;
+    }
+    for (; i < count; i += step) target[i] = source[i];
+}
+
+// `from` and `to` must be equally far from a multiple of the word size.
+template <typename Word>
+__device__ void copy_span(u64 from, u64 to, u64 bytes) {
+    u64 head = (sizeof(Word) - to % sizeof(Word)) % sizeof(Word);
+    if (head > bytes) head = bytes;
+    const u64 tail = head + (bytes - head) / sizeof(Word) * sizeof(Word);
+    copy_row<unsigned char>(from, to, head);
+    copy_row<Word>(from + head, to + head, tail - head);
+    copy_row<unsigned char>(from + tail, to + tail, bytes - tail);
+}
+
+// The host keeps a piece of several rows under 2^32 bytes.
+template <typename Word>
+__device__ void copy_rectangle(const Piece& piece) {
+    if (piece.rows == 1) return copy_span<Word>(piece.from, piece.to, piece.width);
+    const unsigned words = piece.width / sizeof(Word), count = words * piece.rows;
+#pragma unroll 4
+    for (unsigned i = threadIdx.x; i < count; i += blockDim.x) {
+        const u64 row = i / words, word = i % words;
+        ((Word*)(piece.to + row * piece.to_pitch))[word] = ((const Word*)(piece.from + row * piece.from_pitch))[word];
+    }
+}
+
+// One block for each piece.
+extern "C" __global__ void copy_pieces(const Piece* pieces) {
+    // The table is in host memory, so only a few threads cross the bus for it.
+    __shared__ Piece shared;
+    if (threadIdx.x < sizeof(Piece) / sizeof(u64)) {
+        ((u64*)&shared)[threadIdx.x] = ((const u64*)(pieces + blockIdx.x))[threadIdx.x];
+    }
+    __syncthreads();
+    const Piece piece = shared;
+    const u64 odd = piece.rows == 1 ? piece.from ^ piece.to
+                                    : piece.from | piece.to | piece.width | piece.from_pitch | piece.to_pitch;
+    if (odd % 16 == 0) copy_rectangle<Bytes16>(piece);
+    else if (odd % 8 == 0) copy_rectangle<u64>(piece);
+    else if (odd % 4 == 0) copy_rectangle<unsigned>(piece);
+    else if (odd % 2 == 0) copy_rectangle<unsigned short>(piece);
+    else copy_rectangle<unsigned char>(piece);
+}
+
+template <typename Word>
+__device__ void gather_words(const Piece& piece, const u64* rows, const u64* cols, u64 size) {
+    const u64 words = piece.width / sizeof(Word), element = size / sizeof(Word);
+    const u64 step = (u64)gridDim.x * blockDim.x;
+    for (u64 i = (u64)blockIdx.x * blockDim.x + threadIdx.x; i < piece.rows * words; i += step) {
+        const u64 row = i / words, word = i % words;
+        const u64 from_row = rows ? rows[row] : row;
+        const u64 from_word = cols ? cols[word / element] * element + word % element : word;
+        ((Word*)(piece.to + row * piece.to_pitch))[word] = ((const Word*)(piece.from + from_row * piece.from_pitch))[from_word];
+    }
+}
+
+// to[i][j] = from[rows[i]][cols[j]] for elements of `size` bytes. A null list is the identity.
+extern "C" __global__ void gather(Piece piece, const u64* rows, const u64* cols, u64 size) {
+    const u64 odd = piece.from | piece.to | piece.from_pitch | piece.to_pitch | (cols ? size : piece.width);
+    if (odd % 16 == 0) gather_words<Bytes16>(piece, rows, cols, size);
+    else if (odd % 8 == 0) gather_words<u64>(piece, rows, cols, size);
+    else if (odd % 4 == 0) gather_words<unsigned>(piece, rows, cols, size);
+    else if (odd % 2 == 0) gather_words<unsigned short>(piece, rows, cols, size);
+    else gather_words<unsigned char>(piece, rows, cols, size);
+}

@@ -1,0 +1,193 @@
+//! Communicators: the bootstrap, splitting, and agreeing on errors.
+
+mod bootstrap;
+mod cores;
+mod options;
+mod runtime;
+mod topology;
+mod vote;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+pub use options::Options;
+pub use runtime::Runtime;
+pub use topology::{LibraryInfo, RankInfo, Topology};
+pub(crate) use vote::{Ballot, decode, encode};
+
+use crate::device::{Device, Region};
+use crate::error::{Result, ensure};
+use crate::layout::Layout;
+use crate::transport::mpi::MpiComm;
+use crate::transport::{Counters, Direction, Engine, Key, Limits, Route, Tag, Transfer};
+
+/// A set of ranks, each with a device, that can exchange data. Clones share it.
+///
+/// As in MPI, every rank must make the same collective calls in the same order. Unlike in MPI, a
+/// wrong argument on one rank, or a different call, is the same error on all of them.
+///
+/// Dropping the last of a communicator and those split from it waits for the other ranks to do so.
+#[derive(Clone)]
+pub struct Comm(Arc<Inner>);
+
+struct Inner {
+    /// The row and column communicators of each arrangement of ranks that has been used.
+    grids: Mutex<FxHashMap<([usize; 2], bool), [Comm; 2]>>,
+    /// For each rank here, its rank in the first communicator, by which the engine knows it.
+    members: Vec<usize>,
+    context: u64,
+    collective_calls: AtomicU64,
+    family: Arc<Family>,
+    mpi: MpiComm,
+}
+
+/// What a communicator shares with those split from it.
+struct Family {
+    engine: Engine,
+    topology: Topology,
+    splits: AtomicU64,
+}
+
+impl Comm {
+    fn bootstrap(mpi: MpiComm, options: Result<&Options>) -> Result<Self> {
+        let (engine, topology) = bootstrap::bootstrap(&mpi, options)?;
+        let members = (0..mpi.size()).collect();
+        Ok(Self::of(mpi, members, 0, Arc::new(Family { engine, topology, splits: 1.into() })))
+    }
+
+    fn of(mpi: MpiComm, members: Vec<usize>, context: u64, family: Arc<Family>) -> Self {
+        Self(Arc::new(Inner { grids: Mutex::default(), members, context, collective_calls: 0.into(), family, mpi }))
+    }
+
+    /// This process's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.mpi.rank()
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.0.mpi.size()
+    }
+
+    /// This rank's device.
+    pub fn device(&self) -> &Device {
+        &self.engine().setup().device
+    }
+
+    /// What the bootstrap found. After a split it still describes the first communicator, whose
+    /// rank numbers errors about transfers also use.
+    pub fn topology(&self) -> &Topology {
+        &self.0.family.topology
+    }
+
+    /// How device memory travels between this rank and `peer`, if there is such a rank.
+    pub fn route(&self, peer: usize) -> Option<Route> {
+        self.0.members.get(peer).map(|&member| self.engine().setup().routes[member])
+    }
+
+    /// What this rank has sent and launched so far.
+    pub fn counters(&self) -> Counters {
+        self.engine().counters()
+    }
+
+    /// The communicator of the ranks that pass the same `color`, ordered by `key` and then by rank.
+    /// Every rank must call it.
+    pub fn split(&self, color: usize, key: usize) -> Result<Self> {
+        // The first member's offer is unique in the family, and becomes the new context.
+        let offer = self.0.family.splits.fetch_add(1, Ordering::Relaxed) << 32 | self.member(self.rank()) as u64;
+        let all = self.share("split", Ok(Some((color, key, offer))))?;
+        let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank].0 == color).collect();
+        ranks.sort_by_key(|&rank| all[rank].1);
+        let position = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
+        let mpi = self.0.mpi.split(ranks[0], position)?;
+        let members = ranks.iter().map(|&rank| self.member(rank)).collect();
+        Ok(Self::of(mpi, members, all[ranks[0]].2, self.0.family.clone()))
+    }
+
+    /// The ranks of this one's process row, by column, and of its process column, by row. Every rank
+    /// must call it; only the first call for a grid costs anything.
+    pub fn row_and_column(&self, layout: &Layout) -> Result<[Self; 2]> {
+        if let Some(known) = self.0.grids.lock().get(&layout.arrangement()) {
+            return Ok(known.clone());
+        }
+        self.agree_on(&format!("row_and_column({:?})", layout.arrangement()), self.check_layout(layout))?;
+        let [row, col] = layout.coords(self.rank());
+        let lines = [self.split(row, col)?, self.split(col, row)?];
+        self.0.grids.lock().insert(layout.arrangement(), lines.clone());
+        Ok(lines)
+    }
+
+    pub(crate) fn check_layout(&self, layout: &Layout) -> Result<()> {
+        let ([rows, cols], _) = layout.arrangement();
+        ensure!(layout.ranks() == self.size(), "a {rows}x{cols} grid needs {} ranks, and there are {}", layout.ranks(), self.size());
+        Ok(())
+    }
+
+    pub(crate) fn check_rank(&self, role: &str, rank: usize) -> Result<()> {
+        ensure!(rank < self.size(), "{role} {rank} does not exist: the ranks are 0 to {}", self.size() - 1);
+        Ok(())
+    }
+
+    /// Whether both are the same communicator, not merely of the same ranks.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.0.family.engine
+    }
+
+    pub(crate) fn mpi(&self) -> &MpiComm {
+        &self.0.mpi
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        self.engine().setup().limits
+    }
+
+    pub(crate) fn member(&self, rank: usize) -> usize {
+        self.0.members[rank]
+    }
+
+    /// The routes between the pairs of these ranks. It is the same on all of them.
+    pub(crate) fn routes(&self) -> std::collections::BTreeSet<Route> {
+        // A pair's route depends only on the nodes, so it is enough to look along a chain of ranks
+        // in which those of a node stand together.
+        let mut chain = self.0.members.clone();
+        chain.sort_by_key(|&member| self.topology().ranks()[member].node);
+        chain.windows(2).map(|pair| self.topology().route(pair[0], pair[1])).collect()
+    }
+
+    pub(crate) fn key(&self, tag: Tag) -> Key {
+        Key { context: self.0.context, tag }
+    }
+
+    /// The key of the next collective call, which keeps its messages apart from those of others.
+    pub(crate) fn next_key(&self) -> Key {
+        self.key(Tag::Collective(self.0.collective_calls.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    pub(crate) fn sending<'a>(&self, peer: usize, key: Key, region: Region<'a>) -> Transfer<'a> {
+        Transfer { direction: Direction::Send, peer: self.member(peer), key, region, unit: 1 }
+    }
+
+    pub(crate) fn receiving<'a>(&self, peer: usize, key: Key, region: Region<'a>) -> Transfer<'a> {
+        Transfer { direction: Direction::Receive, ..self.sending(peer, key, region) }
+    }
+
+    /// For the part of a collective call that follows its vote, where a rank that fails alone
+    /// would leave the others waiting: its failure becomes theirs.
+    pub(crate) fn or_poison<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|failure| if failure.is_agreed() { failure } else { self.engine().fail(failure) })
+    }
+}
+
+impl fmt::Debug for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Comm").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}

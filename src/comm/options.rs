@@ -1,0 +1,90 @@
+//! What a program can choose at start-up.
+
+use std::time::Duration;
+
+use crate::device::Backend;
+use crate::transport::{Limits, Transport};
+
+/// How to set up a [`Comm`](super::Comm). Every rank must name the same back end and transport.
+///
+/// ```
+/// use rankweave::{Backend, Options};
+///
+/// let options = Options::default().backend(Backend::Cpu).threads(4);
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Options {
+    pub(crate) backend: Backend,
+    pub(crate) transport: Transport,
+    pub(crate) timeout: Duration,
+    pub(crate) device_memory: Option<usize>,
+    pub(crate) threads: Option<usize>,
+    pub(crate) limits: Limits,
+    pub(crate) pretend_nodes: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            backend: Backend::Auto,
+            transport: Transport::Auto,
+            timeout: Duration::from_secs(600),
+            device_memory: None,
+            threads: None,
+            limits: Limits::default(),
+            pretend_nodes: 1,
+        }
+    }
+}
+
+impl Options {
+    /// Where to compute. Naming a back end that is missing is an error.
+    #[must_use]
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend, ..self }
+    }
+
+    /// How to move device memory. Naming a transport that is missing is an error.
+    #[must_use]
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport, ..self }
+    }
+
+    /// The longest wait for a silent peer. The default is ten minutes.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        // A century can be added to any instant.
+        Self { timeout: timeout.min(Duration::from_secs(100 * 365 * 86_400)), ..self }
+    }
+
+    /// The most bytes of device memory for this rank. The default is an equal share, among the
+    /// ranks on the device, of nine tenths of what is free.
+    #[must_use]
+    pub fn device_memory(self, bytes: usize) -> Self {
+        Self { device_memory: Some(bytes), ..self }
+    }
+
+    /// The host threads for this rank. The default is `RAYON_NUM_THREADS`, or else its share of
+    /// the cores that it may run on.
+    #[must_use]
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads.max(1)), ..self }
+    }
+
+    /// Cuts messages, pipeline stages and file transfers at about `bytes`, so that small data takes
+    /// the paths of data past 2 GiB.
+    #[cfg(feature = "testing")]
+    #[doc(hidden)]
+    #[must_use]
+    pub fn cut_at(self, bytes: usize) -> Self {
+        Self { limits: Limits { message: 3 * bytes, piece: bytes, slab: bytes }, ..self }
+    }
+
+    /// Treats each node as `nodes` nodes, to which its ranks are dealt in turn.
+    #[cfg(feature = "testing")]
+    #[doc(hidden)]
+    #[must_use]
+    pub fn pretend_nodes(self, nodes: usize) -> Self {
+        Self { pretend_nodes: nodes.max(1), ..self }
+    }
+}

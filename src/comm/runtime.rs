@@ -1,0 +1,98 @@
+//! The running MPI, and the communicators that start from it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use mpi::raw::AsRaw;
+use mpi::topology::Communicator;
+
+use super::{Comm, LibraryInfo, Options};
+use crate::device::{Backend, Device};
+use crate::error::Result;
+use crate::transport::mpi::{Library, MpiComm, launcher_local_rank};
+use crate::transport::nccl;
+
+/// Keeps MPI running.
+///
+/// MPI can start only once in a process. If Rankweave started it, it is finalised when the last
+/// `Runtime` or [`Comm`] is dropped; if the host program did, Rankweave never finalises it.
+/// A program with one communicator needs only [`Comm::init`].
+#[derive(Clone)]
+pub struct Runtime(Arc<Library>);
+
+impl Runtime {
+    /// Starts MPI, unless it is running already. `options` tell whether a GPU will be used.
+    pub fn start(options: &Options) -> Result<Self> {
+        // A GPU-aware MPI binds to the GPU that is current when it starts.
+        let select_gpu = || {
+            let wanted = matches!(options.backend, Backend::Auto | Backend::Cuda);
+            let context = launcher_local_rank().filter(|_| wanted).and_then(Device::preselect);
+            context.map(|context| Box::new(context) as _)
+        };
+        Library::start(select_gpu).map(Self)
+    }
+
+    /// A communicator of all ranks. Every rank must call it.
+    pub fn world(&self, options: &Options) -> Result<Comm> {
+        self.world_unless(Ok(options))
+    }
+
+    /// As [`world`](Self::world), but if some rank passes an error then all return it.
+    pub(crate) fn world_unless(&self, options: Result<&Options>) -> Result<Comm> {
+        Comm::bootstrap(MpiComm::world(&self.0)?, options)
+    }
+
+    /// This process's rank in `MPI_COMM_WORLD`.
+    pub fn rank(&self) -> usize {
+        self.0.world_rank()
+    }
+
+    /// Ends all ranks at once with this exit status.
+    pub fn abort(&self, status: i32) -> ! {
+        self.0.abort(status)
+    }
+
+    /// The libraries for computing and communicating, as this rank finds them.
+    pub fn libraries(&self) -> Vec<LibraryInfo> {
+        let awareness = if self.0.takes_cuda_memory() { "CUDA-aware" } else { "host memory only" };
+        let mpi = ("MPI", Ok(format!("{}, {awareness}", self.0.version())));
+        let all = [mpi].into_iter().chain(Device::libraries()).chain([("NCCL", nccl::version())]);
+        all.map(|(name, version)| LibraryInfo {
+            name,
+            found: version.is_ok(),
+            detail: version.unwrap_or_else(|missing| missing.to_string()),
+        })
+        .collect()
+    }
+}
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runtime").finish_non_exhaustive()
+    }
+}
+
+impl Comm {
+    /// Starts MPI if need be, and sets up a communicator of all ranks. Every rank must call it.
+    pub fn init(options: &Options) -> Result<Self> {
+        Runtime::start(options)?.world(options)
+    }
+
+    /// Sets up a communicator of the ranks of a host program's. Every one of them must call it.
+    ///
+    /// Rankweave works on duplicates, so the program's own messages are not disturbed. Drop the
+    /// result before finalising MPI.
+    pub fn adopt(comm: &impl Communicator, options: &Options) -> Result<Self> {
+        // SAFETY: the borrow keeps the communicator alive.
+        unsafe { Self::adopt_raw(comm.as_raw(), options) }
+    }
+
+    /// As [`adopt`](Self::adopt), for a raw handle.
+    ///
+    /// # Safety
+    /// MPI must be running, and `comm` must be a live communicator or `MPI_COMM_NULL`.
+    pub unsafe fn adopt_raw(comm: mpi::ffi::MPI_Comm, options: &Options) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        Self::bootstrap(unsafe { MpiComm::duplicate_raw(&Library::start(|| None)?, comm) }?, Ok(options))
+    }
+}

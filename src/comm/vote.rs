@@ -1,0 +1,155 @@
+//! Agreement: how the ranks of a communicator learn that all are making the same call, that none
+//! has a fault, and what each has to tell the others before data moves.
+//!
+//! In round k a rank sends what it knows to the rank 2^k above it, so ⌈log₂ P⌉ rounds reach all.
+//! A parcel for one rank makes the hops that the bits of its distance name (Bruck's algorithm).
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Comm;
+use crate::error::{Error, Result, error};
+use crate::transport::{Key, progress};
+
+/// What one rank brings to a vote, and then what it takes away.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Ballot {
+    /// Afterwards, the least of all ranks'.
+    pub least: u64,
+    /// By rank: for it beforehand, and from it afterwards. In order of rank afterwards.
+    pub parcels: Vec<(usize, Vec<u8>)>,
+    /// For every rank. Afterwards these are among the parcels.
+    pub notice: Option<Vec<u8>>,
+}
+
+impl Default for Ballot {
+    fn default() -> Self {
+        Self { least: u64::MAX, parcels: Vec::new(), notice: None }
+    }
+}
+
+/// What a rank knows so far. Merging is idempotent, because a rank can be heard from twice.
+#[derive(Serialize, Deserialize)]
+struct Knowledge {
+    /// The first and last call in alphabetical order, each with the lowest rank that makes it.
+    calls: [(String, usize); 2],
+    fault: Option<(usize, Error)>,
+    any_healthy: bool,
+    least: u64,
+    notices: std::collections::BTreeMap<usize, Vec<u8>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Parcel {
+    from: usize,
+    to: usize,
+    bytes: Vec<u8>,
+}
+
+impl Knowledge {
+    fn merge(&mut self, other: Self) {
+        let [first, last] = other.calls;
+        if first < self.calls[0] {
+            self.calls[0] = first;
+        }
+        if (&last.0, self.calls[1].1) > (&self.calls[1].0, last.1) {
+            self.calls[1] = last;
+        }
+        self.fault = self.fault.take().into_iter().chain(other.fault).min_by_key(|(rank, _)| *rank);
+        self.any_healthy |= other.any_healthy;
+        self.least = self.least.min(other.least);
+        self.notices.extend(other.notices);
+    }
+
+    fn verdict(&mut self) -> Result<()> {
+        let [(one, rank), (other, other_rank)] = &self.calls;
+        let error = match self.fault.take() {
+            Some((rank, fault)) if self.any_healthy => fault.within(format_args!("rank {rank}")),
+            Some((_, fault)) => fault,
+            None if one == other => return Ok(()),
+            None => error!(Invalid, "the ranks disagree: rank {rank} calls {one}, but rank {other_rank} calls {other}"),
+        };
+        Err(error.agreed())
+    }
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("the library's own values serialise")
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(|cause| error!(Internal, "a peer sent a damaged message: {cause}"))
+}
+
+impl Comm {
+    /// Returns the same error on all ranks if any has one, or if their `call`s differ. So `call`
+    /// should state every argument that they must agree on.
+    pub(crate) async fn vote(&self, key: Key, call: &str, ballot: Result<Ballot>) -> Result<Ballot> {
+        let (me, size) = (self.rank(), self.size());
+        self.engine().check_usable()?;
+        let (ballot, fault) = ballot.map_or_else(|fault| (Ballot::default(), Some((me, fault))), |ballot| (ballot, None));
+        let mut known = Knowledge {
+            calls: [(call.into(), me), (call.into(), me)],
+            any_healthy: fault.is_none(),
+            fault,
+            least: ballot.least,
+            notices: ballot.notice.map(|notice| (me, notice)).into_iter().collect(),
+        };
+        let mut parcels: Vec<_> = ballot.parcels.into_iter().map(|(to, bytes)| Parcel { from: me, to, bytes }).collect();
+        for distance in (0..usize::BITS).map(|round| 1 << round).take_while(|&distance| distance < size) {
+            let onward: Vec<_> = parcels.extract_if(.., |parcel| ((parcel.to + size - me) % size) & distance != 0).collect();
+            self.engine().tell(self.member((me + distance) % size), key, encode(&(&known, onward)))?;
+            let note = self.engine().hear(self.member((me + size - distance) % size), key, || format!("join {call}")).await?;
+            let (heard, arrived): (Knowledge, Vec<Parcel>) = decode(&note)?;
+            known.merge(heard);
+            parcels.extend(arrived);
+        }
+        known.verdict()?;
+        let mut parcels: Vec<_> = parcels.into_iter().map(|parcel| (parcel.from, parcel.bytes)).chain(known.notices).collect();
+        parcels.sort_by_key(|(from, _)| *from);
+        Ok(Ballot { least: known.least, parcels, notice: None })
+    }
+
+    /// `outcome`, unless some rank has an error or makes another call.
+    pub(crate) async fn confirm<T>(&self, key: Key, call: &str, outcome: Result<T>) -> Result<T> {
+        self.vote(key, call, outcome.as_ref().map(|_| Ballot::default()).map_err(Clone::clone)).await.and(outcome)
+    }
+
+    /// A blocking [`confirm`](Self::confirm) that is a collective call of its own.
+    pub(crate) fn agree_on<T>(&self, call: &str, outcome: Result<T>) -> Result<T> {
+        let key = self.next_key();
+        progress::block_on(self.confirm(key, call, outcome))
+    }
+
+    /// The values of the ranks that have one, in order of rank. For small values.
+    pub(crate) fn share<T: Serialize + DeserializeOwned>(&self, call: &str, value: Result<Option<T>>) -> Result<Vec<T>> {
+        let ballot = value.map(|value| Ballot { notice: value.as_ref().map(encode), ..Ballot::default() });
+        let ballot = progress::block_on(self.vote(self.next_key(), call, ballot))?;
+        ballot.parcels.iter().map(|(_, bytes)| decode(bytes)).collect()
+    }
+
+    /// Has rank 0 do `work`, and gives every rank the outcome.
+    pub(crate) fn on_first<T: Serialize + DeserializeOwned>(&self, call: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut outcomes = self.share(call, Ok((self.rank() == 0).then(work)))?;
+        outcomes.swap_remove(0).map_err(Error::agreed)
+    }
+
+    /// Turns one rank's error into everyone's: returns `outcome` if every rank's is `Ok`, and
+    /// otherwise the error of the lowest rank that has one. Every rank must call it.
+    ///
+    /// ```no_run
+    /// # use rankweave::{Comm, Error, ErrorKind, Options};
+    /// # let comm = Comm::init(&Options::default())?;
+    /// let text = std::fs::read_to_string(format!("part-{}.txt", comm.rank()));
+    /// let text = comm.agree(text.map_err(|cause| Error::new(ErrorKind::Io, cause.to_string())))?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
+        self.agree_on("agree", outcome)
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&self) -> Result<()> {
+        self.agree_on("barrier", Ok(()))
+    }
+}

@@ -1,0 +1,115 @@
+//! What a back end provides. Everything above `device` is written against these traits.
+
+use std::any::Any;
+
+use num_complex::Complex64;
+
+use super::region::{Copy, Place, Region};
+use super::shared::PeerArena;
+use crate::element::{Op, ScalarType};
+use crate::error::Result;
+
+/// What a peer on the same node needs to map an allocation.
+pub(crate) type Handle = [u64; 8];
+
+pub(crate) trait Driver: Send + Sync {
+    /// Free bytes of device memory.
+    fn free_memory(&self) -> Result<usize>;
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
+
+    /// Host memory that the device copies at full speed and that peers can map.
+    fn allocate_host(&self, bytes: usize) -> Result<Box<dyn Memory>>;
+
+    /// Maps `bytes` of device memory that the owner of `arena` exported.
+    fn import(&self, handle: &Handle, bytes: usize, arena: &PeerArena) -> Result<Box<dyn Memory>>;
+
+    /// A new queue. The work of an urgent one overtakes that of others.
+    fn queue(&self, urgent: bool) -> Result<Box<dyn RawQueue>>;
+
+    /// Makes the device current on this thread, for libraries that are handed its pointers.
+    fn bind(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// An allocation or a mapping, released on drop.
+pub(crate) trait Memory: Send + Sync {
+    fn address(&self) -> usize;
+
+    fn place(&self) -> Place;
+
+    /// `None` if peers cannot map this memory.
+    fn handle(&self) -> Option<Handle>;
+}
+
+/// An in-order queue of work.
+///
+/// # Safety
+/// The unsafe methods return before their work has run. Every region passed must stay valid, and
+/// free of conflicting access, until the queue has passed that work.
+pub(crate) trait RawQueue: Send {
+    /// Runs a batch of copies that do not depend on each other. Returns the launches it took.
+    unsafe fn copy(&mut self, copies: &[Copy<'_>]) -> Result<usize>;
+
+    unsafe fn zero(&mut self, region: Region<'_>) -> Result<()>;
+
+    unsafe fn gather(&mut self, gather: &Gather<'_>) -> Result<()>;
+
+    unsafe fn scale(&mut self, region: Region<'_>, scalar: ScalarType, by: Complex64) -> Result<()>;
+
+    /// No dimension is zero, and neither is alpha.
+    unsafe fn gemm(&mut self, gemm: &LocalGemm<'_>) -> Result<()>;
+
+    fn record(&mut self) -> Result<Box<dyn RawEvent>>;
+
+    fn wait(&mut self, event: &dyn RawEvent) -> Result<()>;
+
+    fn is_idle(&mut self) -> Result<bool>;
+
+    fn synchronize(&mut self) -> Result<()>;
+
+    /// The vendor's stream handle, or 0 where there is none.
+    fn handle(&self) -> usize {
+        0
+    }
+}
+
+pub(crate) trait RawEvent: Any + Send + Sync {
+    fn is_complete(&self) -> Result<bool>;
+
+    fn synchronize(&self) -> Result<()>;
+}
+
+/// `to[i][j] = from[rows[i]][cols[j]]`, for elements of `size` bytes. A missing list is the
+/// identity. The lists are regions of `u64`, and every entry is in range.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Gather<'a> {
+    pub from: Region<'a>,
+    pub to: Region<'a>,
+    pub rows: Option<Region<'a>>,
+    pub cols: Option<Region<'a>>,
+    pub size: usize,
+}
+
+/// C = alpha op(A) op(B) + beta C on row-major matrices in device memory. When beta is zero, C is
+/// not read.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LocalGemm<'a> {
+    pub scalar: ScalarType,
+    pub alpha: Complex64,
+    pub a: (Region<'a>, Op),
+    pub b: (Region<'a>, Op),
+    pub beta: Complex64,
+    pub c: Region<'a>,
+}
+
+impl LocalGemm<'_> {
+    /// m, n and k.
+    pub fn dimensions(&self) -> [usize; 3] {
+        let shape = |region: Region<'_>| [region.rows, region.width / self.scalar.size()];
+        let ([m, n], [rows, k]) = (shape(self.c), self.a.1.shape(shape(self.a.0)));
+        assert!(rows == m && self.b.1.shape(shape(self.b.0)) == [k, n], "tiles do not conform");
+        [m, n, k]
+    }
+}

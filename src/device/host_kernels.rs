@@ -1,0 +1,114 @@
+//! The device operations, done by the host's cores.
+//!
+//! # Safety
+//! For every function here, the regions must be host memory that nothing else is writing, and the
+//! destination must not be read meanwhile.
+
+use faer::linalg::matmul::matmul_with_conj;
+use faer::{Accum, Conj, MatMut, MatRef, Par};
+use num_complex::Complex64;
+
+use super::backend::{Gather, LocalGemm};
+use super::region::{Copy, Region};
+use crate::element::{Op, Scalar, ScalarType, with_scalar};
+
+fn row(region: &Region<'_>, index: usize) -> *mut u8 {
+    (region.address + index * region.pitch) as *mut u8
+}
+
+pub(super) unsafe fn copy(Copy { from, to }: &Copy<'_>) {
+    // A column of a matrix has one element a row, where a call of memcpy would dominate.
+    let rows = |width: usize| {
+        for index in 0..to.rows {
+            // SAFETY: see the module's contract.
+            unsafe { std::ptr::copy_nonoverlapping(row(from, index), row(to, index), width) };
+        }
+    };
+    match to.width {
+        4 => rows(4),
+        8 => rows(8),
+        16 => rows(16),
+        width => rows(width),
+    }
+}
+
+pub(super) unsafe fn zero(region: &Region<'_>) {
+    for index in 0..region.rows {
+        // SAFETY: see the module's contract.
+        unsafe { row(region, index).write_bytes(0, region.width) };
+    }
+}
+
+pub(super) unsafe fn gather(&Gather { from, to, rows, cols, size }: &Gather<'_>) {
+    let pick = |list: Option<Region<'_>>, index: usize| {
+        // SAFETY: a list has an entry for each row or column of the destination.
+        list.map_or(index, |list| unsafe { *(list.address as *const u64).add(index) as usize })
+    };
+    let size = if cols.is_some() { size } else { to.width };
+    let run = |size: usize| {
+        for i in 0..to.rows {
+            let (source, target) = (row(&from, pick(rows, i)), row(&to, i));
+            for j in 0..to.width / size {
+                // SAFETY: see the module's contract; the lists' entries are in range.
+                unsafe { source.add(pick(cols, j) * size).copy_to_nonoverlapping(target.add(j * size), size) };
+            }
+        }
+    };
+    match size {
+        4 => run(4),
+        8 => run(8),
+        16 => run(16),
+        size => run(size),
+    }
+}
+
+pub(super) unsafe fn scale(region: &Region<'_>, scalar: ScalarType, by: Complex64) {
+    with_scalar!(scalar, T => {
+        let by = T::narrow(by);
+        for index in 0..region.rows {
+            let start = row(region, index).cast::<T>();
+            // SAFETY: see the module's contract.
+            let values = unsafe { std::slice::from_raw_parts_mut(start, region.width / size_of::<T>()) };
+            values.iter_mut().for_each(|value| *value *= by);
+        }
+    });
+}
+
+pub(super) unsafe fn gemm(gemm: &LocalGemm<'_>, threads: &rayon::ThreadPool) {
+    let accumulate = gemm.beta != 0.0.into();
+    if accumulate && gemm.beta != 1.0.into() {
+        // SAFETY: see the module's contract.
+        unsafe { scale(&gemm.c, gemm.scalar, gemm.beta) };
+    }
+    let accum = if accumulate { Accum::Add } else { Accum::Replace };
+    // SAFETY: see the module's contract.
+    let run = |par| with_scalar!(gemm.scalar, T => unsafe { multiply::<T>(gemm, accum, par) });
+    match threads.current_num_threads() {
+        1 => run(Par::Seq),
+        count => threads.install(|| run(Par::rayon(count))),
+    }
+}
+
+/// faer is fastest on column-major data, as which a row-major matrix reads as its transpose. So
+/// this computes C' = op(B)' op(A)'.
+unsafe fn multiply<T: Scalar + faer::traits::ComplexField>(gemm: &LocalGemm<'_>, accum: Accum, par: Par) {
+    let parts = |region: Region<'_>| {
+        let size = size_of::<T>();
+        (region.address as *mut T, region.width / size, region.rows, (region.pitch / size) as isize)
+    };
+    let operand = |(region, op): (Region<'_>, Op)| {
+        let (start, rows, cols, stride) = parts(region);
+        // SAFETY: see the module's contract.
+        let matrix = unsafe { MatRef::from_raw_parts(start, rows, cols, 1, stride) };
+        match op {
+            Op::N => (matrix, Conj::No),
+            Op::T => (matrix.transpose(), Conj::No),
+            Op::C => (matrix.transpose(), Conj::Yes),
+        }
+    };
+    let ((a, conj_a), (b, conj_b)) = (operand(gemm.a), operand(gemm.b));
+    let (start, rows, cols, stride) = parts(gemm.c);
+    // SAFETY: see the module's contract.
+    let c = unsafe { MatMut::from_raw_parts_mut(start, rows, cols, 1, stride) };
+    matmul_with_conj(c, accum, b, conj_b, a, conj_a, T::narrow(gemm.alpha), par);
+}

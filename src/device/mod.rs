@@ -1,0 +1,194 @@
+//! Memory, streams, events, copies and the local GEMM, over back ends chosen at run time.
+
+mod backend;
+mod buffer;
+mod cpu;
+mod cuda;
+mod host_kernels;
+mod host_queue;
+mod pool;
+mod region;
+mod shared;
+mod stream;
+#[cfg(feature = "testing")]
+mod strict;
+mod view;
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use backend::{Driver, RawQueue};
+pub(crate) use backend::{Gather, Handle, LocalGemm, Memory};
+pub use buffer::{DeviceBuffer, HostBuffer};
+use pool::Pool;
+pub(crate) use pool::{Allocation, Export, Space, freed_blocks};
+pub(crate) use region::{Copies, Place, Region};
+pub(crate) use shared::{ArenaName, HostMemory, PeerArena};
+pub use stream::{Event, Queue, Stream};
+pub use view::{View, ViewMut};
+
+use crate::error::{Result, error};
+
+/// Where the arithmetic runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Backend {
+    /// A GPU if every rank has one, else the CPU.
+    #[default]
+    Auto,
+    /// The host's cores.
+    Cpu,
+    /// NVIDIA GPUs.
+    Cuda,
+    /// AMD GPUs. This version has no such back end, and says so when asked for it.
+    Hip,
+    /// A stand-in for a GPU that punishes a missing wait or a host read of device memory.
+    #[cfg(feature = "testing")]
+    #[doc(hidden)]
+    Strict,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// What a device is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The back end that drives it; never [`Backend::Auto`].
+    pub backend: Backend,
+    /// Its number among the devices that this process can see.
+    pub ordinal: usize,
+    /// Its product name.
+    pub name: String,
+    /// What tells it from the other devices of its node, whichever of them a process can see.
+    pub id: String,
+}
+
+/// The CPU or one GPU. Clones share it.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+// The fields drop in this order: queues and memory before the driver that made them.
+struct Inner {
+    /// Queues that streams have given back, ordinary and urgent.
+    queues: Mutex<[Vec<Box<dyn RawQueue>>; 2]>,
+    host_pool: Mutex<Pool>,
+    device_pool: Mutex<Pool>,
+    driver: Box<dyn Driver>,
+    threads: Arc<rayon::ThreadPool>,
+    info: DeviceInfo,
+}
+
+/// How much freed memory a pool keeps, in host memory and on a GPU.
+const IDLE_LIMITS: [usize; 2] = [512 << 20, 4 << 30];
+
+impl Device {
+    /// Opens the device of `backend` that falls to `local_rank`, with `threads` host threads.
+    pub(crate) fn open(backend: Backend, local_rank: usize, threads: usize) -> Result<Self> {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+        let threads = Arc::new(pool.map_err(|cause| error!(Internal, "cannot start threads: {cause}"))?);
+        let (driver, info) = match backend {
+            Backend::Auto | Backend::Cpu => cpu::open(&threads),
+            Backend::Cuda => cuda::open(local_rank)?,
+            Backend::Hip => return Err(error!(Unavailable, "this build has no HIP back end")),
+            #[cfg(feature = "testing")]
+            Backend::Strict => strict::open(&threads),
+        };
+        let idle_limit = IDLE_LIMITS[usize::from(info.backend != Backend::Cpu)];
+        Ok(Self(Arc::new(Inner {
+            queues: Mutex::default(),
+            host_pool: Mutex::new(Pool::new(isize::MAX as usize / 2, IDLE_LIMITS[0])),
+            device_pool: Mutex::new(Pool::new(driver.free_memory()?.min(isize::MAX as usize / 2), idle_limit)),
+            driver,
+            threads,
+            info,
+        })))
+    }
+
+    /// Keeps the GPU that falls to `local_rank` current on this thread while the result lives.
+    pub(crate) fn preselect(local_rank: usize) -> Option<impl Send + Sync> {
+        cuda::Context::for_rank(local_rank).ok()
+    }
+
+    /// The names and versions of the vendor libraries, or why each is missing.
+    pub(crate) fn libraries() -> Vec<(&'static str, Result<String>)> {
+        cuda::libraries()
+    }
+
+    /// What this device is.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// The bytes of device memory that this rank may still allocate.
+    pub fn available_memory(&self) -> usize {
+        let pool = self.0.device_pool.lock();
+        pool.cap - pool.in_use
+    }
+
+    /// Caps device memory at `cap`, or at a fair share for one of `sharers` ranks. Returns the cap.
+    pub(crate) fn cap_memory(&self, cap: Option<usize>, sharers: usize) -> Result<usize> {
+        // A tenth is left to the driver and to the vendor libraries' workspaces.
+        let free = self.driver().free_memory()?.min(isize::MAX as usize / 2);
+        let cap = cap.map_or(free / 10 * 9 / sharers, |cap| cap.min(free));
+        let mut pool = self.0.device_pool.lock();
+        pool.cap = cap.max(pool.in_use);
+        Ok(cap)
+    }
+
+    /// This rank's share of the node's cores.
+    pub(crate) fn threads(&self) -> &rayon::ThreadPool {
+        &self.0.threads
+    }
+
+    pub(crate) fn is_cpu(&self) -> bool {
+        self.info().backend == Backend::Cpu
+    }
+
+    pub(crate) fn bind(&self) -> Result<()> {
+        self.driver().bind()
+    }
+
+    /// Maps a block that the owner of `arena` exported.
+    pub(crate) fn import(&self, export: &Export, arena: &PeerArena) -> Result<Box<dyn Memory>> {
+        if export.on_device == 0 {
+            Ok(Box::new(arena.map(&export.handle, export.len)?))
+        } else {
+            self.driver().import(&export.handle, export.len, arena)
+        }
+    }
+
+    fn driver(&self) -> &dyn Driver {
+        &*self.0.driver
+    }
+
+    /// Equal for devices that can use each other's memory.
+    fn key(&self) -> u64 {
+        (self.info().backend as u64) << 32 | self.info().ordinal as u64
+    }
+
+    fn pool(&self, space: Space) -> &Mutex<Pool> {
+        match space {
+            Space::Host => &self.0.host_pool,
+            Space::Device => &self.0.device_pool,
+        }
+    }
+
+    fn place_of(&self, space: Space) -> Place {
+        if space == Space::Device && !self.is_cpu() { Place::Device } else { Place::Host }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.info().fmt(f)
+    }
+}

@@ -1,0 +1,219 @@
+//! Keeps freed allocations for reuse, and enforces the memory cap.
+//!
+//! Reuse matters for more than the cost of allocating: freeing GPU memory stalls the whole device,
+//! pinning host memory is slow, and a peer that has mapped a block need not map it again.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+
+use super::Device;
+use super::backend::{Handle, Memory};
+use super::region::{Place, Region};
+use crate::error::{ErrorKind, Result, bytes, error};
+
+/// One allocation from a back end.
+pub(crate) struct Block {
+    id: u64,
+    len: usize,
+    memory: Box<dyn Memory>,
+    /// The [`Device::key`] of the device that it was made for.
+    device: u64,
+    export: OnceLock<Option<Export>>,
+    /// Set when something that cannot be stopped may still touch the memory.
+    abandoned: AtomicBool,
+    /// Peers' mappings of this block are stale once this has no strong reference.
+    alive: Arc<()>,
+}
+
+/// A block as its owner describes it to a peer on the same node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub(crate) struct Export {
+    /// Unique in the owning process, and never 0.
+    pub id: u64,
+    pub address: usize,
+    pub len: usize,
+    /// 1 for device memory, 0 for host memory.
+    pub on_device: u64,
+    pub handle: Handle,
+}
+
+impl Block {
+    pub fn export(&self) -> Option<&Export> {
+        let describe = || {
+            let (address, handle) = (self.memory.address(), self.memory.handle()?);
+            let on_device = u64::from(self.memory.place() == Place::Device);
+            Some(Export { id: self.id, address, len: self.len, on_device, handle })
+        };
+        self.export.get_or_init(describe).as_ref()
+    }
+
+    pub fn watch(&self) -> std::sync::Weak<()> {
+        Arc::downgrade(&self.alive)
+    }
+
+    pub fn belongs_to(&self, device: &Device) -> bool {
+        self.device == device.key()
+    }
+
+    /// Leaks the memory instead of ever reusing or freeing it.
+    pub fn abandon(&self) {
+        self.abandoned.store(true, Ordering::Relaxed);
+    }
+}
+
+static FREED_BLOCKS: AtomicU64 = AtomicU64::new(0);
+
+/// Changes whenever a block is freed, which is the time to look at what [`Block::watch`] gave.
+pub(crate) fn freed_blocks() -> u64 {
+    FREED_BLOCKS.load(Ordering::Acquire)
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        self.alive = Arc::default();
+        FREED_BLOCKS.fetch_add(1, Ordering::Release);
+    }
+}
+
+impl fmt::Debug for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "block {}", self.id)
+    }
+}
+
+/// Which of a device's two pools.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Space {
+    Host,
+    Device,
+}
+
+pub(super) struct Pool {
+    pub cap: usize,
+    pub in_use: usize,
+    /// Oldest first. Boxed, because regions point at a block while it moves in and out of here.
+    #[expect(clippy::vec_box)]
+    idle: Vec<Box<Block>>,
+    idle_bytes: usize,
+    idle_limit: usize,
+}
+
+/// The most idle blocks that a pool keeps, which bounds the search for one.
+const IDLE_BLOCKS: usize = 256;
+
+impl Pool {
+    pub fn new(cap: usize, idle_limit: usize) -> Self {
+        Self { cap, in_use: 0, idle: Vec::new(), idle_bytes: 0, idle_limit }
+    }
+
+    fn reuse(&mut self, len: usize) -> Option<Box<Block>> {
+        let fits = len..=(len + len / 4).min(self.cap - self.in_use).max(len);
+        let candidates = self.idle.iter().enumerate().rev().filter(|(_, block)| fits.contains(&block.len));
+        let (index, _) = candidates.min_by_key(|(_, block)| block.len)?;
+        let block = self.idle.remove(index);
+        self.idle_bytes -= block.len;
+        Some(block)
+    }
+
+    fn trim(&mut self, bytes: usize) {
+        while self.idle_bytes > bytes || self.idle.len() > IDLE_BLOCKS {
+            self.idle_bytes -= self.idle.remove(0).len;
+        }
+    }
+}
+
+/// `len` bytes on loan from a pool, holding whatever they held before.
+pub(crate) struct Allocation {
+    block: Option<Box<Block>>,
+    len: usize,
+    space: Space,
+    device: Device,
+}
+
+impl Allocation {
+    pub fn new(device: &Device, space: Space, len: usize) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+
+        if len == 0 {
+            return Ok(Self { block: None, len, space, device: device.clone() });
+        }
+        let mut pool = device.pool(space).lock();
+        let available = pool.cap - pool.in_use;
+        if len > available {
+            return Err(error!(
+                OutOfMemory,
+                "{} more memory is needed, but {} is available under the cap of {}",
+                bytes(len),
+                bytes(available),
+                bytes(pool.cap)
+            ));
+        }
+        let padded = len.next_multiple_of(256).min(available);
+        let block = match pool.reuse(padded) {
+            Some(block) => block,
+            None => {
+                let allocate = || match space {
+                    Space::Host => device.driver().allocate_host(padded),
+                    Space::Device => device.driver().allocate(padded),
+                };
+                pool.trim(available - padded);
+                let memory = match allocate() {
+                    Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                        pool.trim(0);
+                        allocate()
+                    }
+                    outcome => outcome,
+                }?;
+                Box::new(Block {
+                    id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+                    len: padded,
+                    memory,
+                    device: device.key(),
+                    export: OnceLock::new(),
+                    abandoned: AtomicBool::new(false),
+                    alive: Arc::new(()),
+                })
+            }
+        };
+        pool.in_use += block.len;
+        Ok(Self { block: Some(block), len, space, device: device.clone() })
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn region(&self) -> Region<'_> {
+        let block = self.block.as_deref();
+        // An empty allocation has no memory, and an address that suits any alignment.
+        let empty = (4096, self.device.place_of(self.space));
+        let (address, place) = block.map_or(empty, |block| (block.memory.address(), block.memory.place()));
+        Region { address, rows: 1, width: self.len, pitch: self.len, place, block, origin: address }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let Some(block) = self.block.take() else { return };
+        if block.abandoned.load(Ordering::Relaxed) {
+            return std::mem::forget(block);
+        }
+        let mut pool = self.device.pool(self.space).lock();
+        pool.in_use -= block.len;
+        let limit = pool.idle_limit;
+        if block.len <= limit {
+            pool.idle_bytes += block.len;
+            pool.idle.push(block);
+            pool.trim(limit);
+        }
+    }
+}

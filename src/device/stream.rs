@@ -1,0 +1,255 @@
+//! Streams, the queues that put work on them, and events.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::backend::{Gather, LocalGemm, RawEvent, RawQueue};
+use super::region::{Copies, Region};
+use super::{Device, View, ViewMut};
+use crate::element::{Element, Op, Scalar};
+use crate::error::{Result, ensure};
+
+/// A line of work on a device. Its work runs in order, and alongside that of other streams.
+pub struct Stream {
+    /// `None` only while dropping.
+    raw: Option<Box<dyn RawQueue>>,
+    urgent: bool,
+    device: Device,
+}
+
+impl Device {
+    /// A stream of its own for the caller.
+    pub fn stream(&self) -> Result<Stream> {
+        self.lend_stream(false)
+    }
+
+    /// A stream for transfers, whose short kernels must not wait behind a long GEMM.
+    pub(crate) fn urgent_stream(&self) -> Result<Stream> {
+        self.lend_stream(true)
+    }
+
+    fn lend_stream(&self, urgent: bool) -> Result<Stream> {
+        let idle = self.0.queues.lock()[usize::from(urgent)].pop();
+        let raw = idle.map_or_else(|| self.driver().queue(urgent), Ok)?;
+        Ok(Stream { raw: Some(raw), urgent, device: self.clone() })
+    }
+
+    /// Refuses memory that was allocated for another device.
+    pub(crate) fn check_owns(&self, region: Region<'_>) -> Result<()> {
+        ensure!(
+            !region.on_device() || region.block.is_none_or(|block| block.belongs_to(self)),
+            "the buffer is on another device than {} {}",
+            self.info().backend,
+            self.info().ordinal
+        );
+        Ok(())
+    }
+}
+
+impl Stream {
+    /// Lets `body` queue work, and returns once all of it has run, also on an error or a panic.
+    /// The memory that the work uses stays borrowed until then.
+    pub fn scope<'env, R>(&mut self, body: impl FnOnce(&mut Queue<'_, 'env>) -> Result<R>) -> Result<R> {
+        let mut queue = self.queue();
+        let result = body(&mut queue)?;
+        queue.synchronize()?;
+        Ok(result)
+    }
+
+    /// A queue that waits for its work when dropped. It must not be forgotten, so it is not public.
+    pub(crate) fn queue<'env>(&mut self) -> Queue<'_, 'env> {
+        Queue { stream: self, busy: false, env: PhantomData }
+    }
+
+    fn raw(&mut self) -> &mut dyn RawQueue {
+        self.raw.as_deref_mut().expect("a stream keeps its queue until it drops")
+    }
+
+    /// Does the host-to-host copies now, queues the rest, and empties the batch. Returns the
+    /// number of launches, which is 0 if nothing is left to wait for.
+    ///
+    /// # Safety
+    /// The memory must stay valid and undisturbed until the stream has passed this point.
+    pub(crate) unsafe fn start_copies(&mut self, copies: &mut Copies<'_>) -> Result<usize> {
+        // SAFETY: passed on to the caller.
+        unsafe { copies.run_on_host() };
+        // SAFETY: passed on to the caller.
+        let launches = if copies.is_empty() { Ok(0) } else { unsafe { self.raw().copy(&copies.0) } };
+        copies.clear();
+        launches
+    }
+
+    pub(crate) fn record(&mut self) -> Result<Event> {
+        Ok(Event { raw: self.raw().record()?.into(), device: self.device.clone() })
+    }
+
+    pub(crate) fn is_idle(&mut self) -> Result<bool> {
+        self.raw().is_idle()
+    }
+
+    pub(crate) fn synchronize(&mut self) -> Result<()> {
+        self.raw().synchronize()
+    }
+
+    pub(crate) fn handle(&mut self) -> usize {
+        self.raw().handle()
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if let Some(raw) = self.raw.take() {
+            self.device.0.queues.lock()[usize::from(self.urgent)].push(raw);
+        }
+    }
+}
+
+/// Puts work on a [`Stream`] inside [`Stream::scope`]. Its calls return before the work has run.
+pub struct Queue<'stream, 'env> {
+    stream: &'stream mut Stream,
+    busy: bool,
+    /// Invariant, so that memory which dies before the queue cannot be passed to it.
+    env: PhantomData<&'env mut &'env ()>,
+}
+
+impl<'env> Queue<'_, 'env> {
+    /// Copies between any two of host and device memory. Both must hold as many elements.
+    pub fn copy<T: Element>(
+        &mut self,
+        from: impl Into<View<'env, T>>,
+        to: impl Into<ViewMut<'env, T>>,
+    ) -> Result<()> {
+        let (from, to) = (from.into(), to.into());
+        ensure!(from.len() == to.len(), "cannot copy {} elements into {}", from.len(), to.len());
+        self.stream.device.check_owns(from.region())?;
+        self.stream.device.check_owns(to.region())?;
+        self.copies(&Copies::one(from.region(), to.region()))
+    }
+
+    /// C = alpha op(A) op(B) + beta C on this device alone, for views of its memory that have been
+    /// given their shapes with [`View::matrix`].
+    pub fn gemm<T: Scalar>(
+        &mut self,
+        alpha: T,
+        (a, op_a): (View<'env, T>, Op),
+        (b, op_b): (View<'env, T>, Op),
+        beta: T,
+        c: ViewMut<'env, T>,
+    ) -> Result<()> {
+        let ([m, k], [inner, n]) = (op_a.shape(a.shape()), op_b.shape(b.shape()));
+        let [rows, cols] = c.shape();
+        ensure!([inner, rows, cols] == [k, m, n], "{m}x{k} times {inner}x{n} is not {rows}x{cols}");
+        let device = &self.stream.device;
+        for region in [a.region(), b.region(), c.region()] {
+            ensure!(region.on_device() || device.is_cpu(), "a GPU multiplies only device memory");
+            device.check_owns(region)?;
+        }
+        self.local_gemm(&LocalGemm {
+            scalar: T::TYPE,
+            alpha: alpha.widen(),
+            a: (a.region(), op_a),
+            b: (b.region(), op_b),
+            beta: beta.widen(),
+            c: c.region(),
+        })
+    }
+
+    /// An event that completes when the work queued so far has run.
+    pub fn record(&mut self) -> Result<Event> {
+        self.stream.record()
+    }
+
+    /// Holds back work queued from now on until `event` is complete.
+    pub fn wait(&mut self, event: &Event) -> Result<()> {
+        ensure!(event.device.key() == self.stream.device.key(), "the event is from another device");
+        self.raw().wait(&*event.raw)
+    }
+
+    fn raw(&mut self) -> &mut dyn RawQueue {
+        self.busy = true;
+        self.stream.raw()
+    }
+
+    pub(crate) fn copies(&mut self, copies: &Copies<'env>) -> Result<()> {
+        if !copies.is_empty() {
+            // SAFETY: here and below, the memory lives for 'env and `drop` waits for the work.
+            unsafe { self.raw().copy(&copies.0) }?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn zero(&mut self, region: Region<'env>) -> Result<()> {
+        // SAFETY: see `copies`.
+        if region.is_empty() { Ok(()) } else { unsafe { self.raw().zero(region) } }
+    }
+
+    pub(crate) fn gather(&mut self, gather: &Gather<'env>) -> Result<()> {
+        // SAFETY: see `copies`.
+        if gather.to.is_empty() { Ok(()) } else { unsafe { self.raw().gather(gather) } }
+    }
+
+    pub(crate) fn local_gemm(&mut self, gemm: &LocalGemm<'env>) -> Result<()> {
+        let [m, n, k] = gemm.dimensions();
+        let product = k > 0 && gemm.alpha != 0.0.into();
+        if m == 0 || n == 0 || (!product && gemm.beta == 1.0.into()) {
+            Ok(())
+        } else if product {
+            // SAFETY: see `copies`.
+            unsafe { self.raw().gemm(gemm) }
+        } else if gemm.beta == 0.0.into() {
+            self.zero(gemm.c)
+        } else {
+            // SAFETY: see `copies`.
+            unsafe { self.raw().scale(gemm.c, gemm.scalar, gemm.beta) }
+        }
+    }
+
+    /// Whether all queued work has run.
+    pub(crate) fn is_idle(&mut self) -> Result<bool> {
+        self.busy = self.busy && !self.stream.is_idle()?;
+        Ok(!self.busy)
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.busy) { self.stream.synchronize() } else { Ok(()) }
+    }
+}
+
+impl Drop for Queue<'_, '_> {
+    fn drop(&mut self) {
+        // Only an error or a panic leaves work behind, and that is already on its way to the caller.
+        let _ = self.synchronize();
+    }
+}
+
+/// A point in a stream's work.
+#[derive(Clone)]
+pub struct Event {
+    raw: Arc<dyn RawEvent>,
+    device: Device,
+}
+
+impl Event {
+    /// Whether the work before it has run.
+    pub fn is_complete(&self) -> Result<bool> {
+        self.raw.is_complete()
+    }
+
+    /// Blocks until the work before it has run.
+    pub fn synchronize(&self) -> Result<()> {
+        self.raw.synchronize()
+    }
+}
+
+macro_rules! debug_as_device {
+    ($($Type:ty: $name:literal, $($field:ident).+);*) => {$(
+        impl fmt::Debug for $Type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple($name).field(&self.$($field).+).finish()
+            }
+        }
+    )*};
+}
+
+debug_as_device!(Stream: "Stream", device; Event: "Event", device; Queue<'_, '_>: "Queue", stream.device);

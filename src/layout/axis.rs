@@ -1,0 +1,198 @@
+//! One dimension of a distributed array.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+/// How the indices `0..len` are dealt to `procs` processes.
+///
+/// A process keeps its indices in rising order, so a global range is a range on every process too.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Axis {
+    len: usize,
+    procs: usize,
+    deal: Deal,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Deal {
+    /// Index i goes to process `(skipped + i) / block % procs`.
+    Cyclic { block: usize, skipped: usize },
+    /// Process p has `bounds[p]..bounds[p + 1]`.
+    Ranges { bounds: Arc<[usize]> },
+}
+
+impl Axis {
+    pub fn cyclic(len: usize, procs: usize, block: usize) -> Self {
+        // One process, or one block, deals the same whatever the block size.
+        let block = if procs == 1 { len } else { block.min(len) }.max(1);
+        Self { len, procs, deal: Deal::Cyclic { block, skipped: 0 } }
+    }
+
+    /// One block for each process.
+    pub fn even(len: usize, procs: usize) -> Self {
+        Self::cyclic(len, procs, len.div_ceil(procs))
+    }
+
+    /// One range of the given length for each process.
+    pub fn ranges(lengths: &[usize]) -> Self {
+        let mut len = 0;
+        let ends = lengths.iter().map(|length| {
+            len += length;
+            len
+        });
+        let bounds = std::iter::once(0).chain(ends).collect();
+        Self { len, procs: lengths.len(), deal: Deal::Ranges { bounds } }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn procs(&self) -> usize {
+        self.procs
+    }
+
+    /// The owner of `index`, and the end of the run of indices that stay with that owner.
+    pub fn run_at(&self, index: usize) -> (usize, usize) {
+        match &self.deal {
+            Deal::Cyclic { .. } if self.procs == 1 => (0, self.len),
+            Deal::Cyclic { block, skipped } => {
+                let number = (skipped + index) / block;
+                (number % self.procs, ((number + 1) * block - skipped).min(self.len))
+            }
+            Deal::Ranges { bounds } => {
+                let next = bounds.partition_point(|&bound| bound <= index);
+                (next - 1, bounds[next])
+            }
+        }
+    }
+
+    /// How many indices below `index` belong to `proc`. For its own index, that is the local one.
+    pub fn count_below(&self, proc: usize, index: usize) -> usize {
+        match &self.deal {
+            Deal::Cyclic { block, skipped } => {
+                self.dealt(*block, proc, skipped + index) - self.dealt(*block, proc, *skipped)
+            }
+            Deal::Ranges { bounds } => index.clamp(bounds[proc], bounds[proc + 1]) - bounds[proc],
+        }
+    }
+
+    fn dealt(&self, block: usize, proc: usize, count: usize) -> usize {
+        let (whole, rest) = (count / block, count % block);
+        let last = match proc.cmp(&(whole % self.procs)) {
+            std::cmp::Ordering::Less => block,
+            std::cmp::Ordering::Equal => rest,
+            std::cmp::Ordering::Greater => 0,
+        };
+        whole / self.procs * block + last
+    }
+
+    pub fn local_len(&self, proc: usize) -> usize {
+        self.count_below(proc, self.len)
+    }
+
+    pub fn max_local_len(&self) -> usize {
+        (0..self.procs).map(|proc| self.local_len(proc)).max().unwrap_or(0)
+    }
+
+    pub fn global(&self, proc: usize, local: usize) -> usize {
+        match &self.deal {
+            Deal::Cyclic { block, skipped } => {
+                let local = local + self.dealt(*block, proc, *skipped);
+                (local / block * self.procs + proc) * block + local % block - skipped
+            }
+            Deal::Ranges { bounds } => bounds[proc] + local,
+        }
+    }
+
+    /// The global ranges that make up the local indices `local` of `proc`.
+    pub fn runs(&self, proc: usize, mut local: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        std::iter::from_fn(move || {
+            if local.is_empty() {
+                return None;
+            }
+            let start = self.global(proc, local.start);
+            let len = (self.run_at(start).1 - start).min(local.len());
+            local.start += len;
+            Some(start..start + len)
+        })
+    }
+
+    /// The global index of every local index of `proc`.
+    pub fn indices(&self, proc: usize) -> impl Iterator<Item = usize> {
+        self.runs(proc, 0..self.local_len(proc)).flatten()
+    }
+
+    /// The indices `range`, renumbered from 0, with the owners they have here.
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        let deal = match &self.deal {
+            Deal::Cyclic { block, skipped } => {
+                Deal::Cyclic { block: *block, skipped: skipped + range.start }
+            }
+            Deal::Ranges { bounds } => {
+                let clip = |&bound: &usize| bound.clamp(range.start, range.end) - range.start;
+                Deal::Ranges { bounds: bounds.iter().map(clip).collect() }
+            }
+        };
+        Self { len: range.len(), procs: self.procs, deal }
+    }
+
+    /// Cuts `0..len` wherever the owner changes on either axis. Yields each piece with its owners.
+    pub fn overlay(&self, other: &Self) -> impl Iterator<Item = (Range<usize>, [usize; 2])> {
+        let mut start = 0;
+        std::iter::from_fn(move || {
+            (start < self.len).then(|| {
+                let ((mine, my_end), (theirs, their_end)) = (self.run_at(start), other.run_at(start));
+                let piece = start..my_end.min(their_end);
+                start = piece.end;
+                (piece, [mine, theirs])
+            })
+        })
+    }
+
+    /// Whether both axes give every index to the same process.
+    pub fn deals_like(&self, other: &Self) -> bool {
+        self == other
+            || (self.len, self.procs) == (other.len, other.procs)
+                && self.overlay(other).all(|(_, [mine, theirs])| mine == theirs)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng, rngs::SmallRng};
+
+    use super::*;
+
+    fn assert_matches(axis: &Axis, owners: &[usize]) {
+        for proc in 0..axis.procs() {
+            let own: Vec<_> = (0..owners.len()).filter(|&i| owners[i] == proc).collect();
+            assert_eq!(axis.indices(proc).collect::<Vec<_>>(), own, "{axis:?}");
+            for (local, &index) in own.iter().enumerate() {
+                assert_eq!(axis.run_at(index).0, proc);
+                assert_eq!(axis.count_below(proc, index), local);
+                assert_eq!(axis.global(proc, local), index);
+            }
+        }
+    }
+
+    #[test]
+    fn axes_and_their_slices_match_a_table_of_owners() {
+        let mut rng = SmallRng::seed_from_u64(1);
+        for _ in 0..500 {
+            let (procs, block) = (rng.random_range(1..6), rng.random_range(1..9));
+            let lengths: Vec<usize> = (0..procs).map(|_| rng.random_range(0..12)).collect();
+            let len = lengths.iter().sum();
+            let cyclic: Vec<_> = (0..len).map(|i| i / block % procs).collect();
+            let ranged: Vec<_> = (0..procs).flat_map(|p| vec![p; lengths[p]]).collect();
+            let axes = [Axis::cyclic(len, procs, block), Axis::ranges(&lengths)];
+            assert_eq!(axes[0].deals_like(&axes[1]), cyclic == ranged);
+            for (axis, owners) in axes.iter().zip([cyclic, ranged]) {
+                assert_matches(axis, &owners);
+                let start = rng.random_range(0..=len);
+                let end = rng.random_range(start..=len);
+                assert_matches(&axis.slice(start..end), &owners[start..end]);
+            }
+        }
+    }
+}

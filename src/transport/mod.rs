@@ -1,0 +1,196 @@
+//! Moves batches of transfers between ranks.
+//!
+//! The [`Engine`] matches each send with its receive over a control channel, so that sizes are
+//! checked before data moves and an unmatched transfer can be withdrawn. It then hands the matched
+//! transfers to a [`Carrier`]: `ipc`, `mpi` or `nccl`.
+
+mod control;
+mod engine;
+mod ipc;
+mod matching;
+pub(crate) mod mpi;
+pub(crate) mod nccl;
+mod patience;
+mod posted;
+pub(crate) mod progress;
+mod record;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use engine::{Engine, Setup};
+pub(crate) use ipc::Ipc;
+use progress::Pace;
+
+use crate::device::Region;
+use crate::error::Result;
+
+/// Which transport to use for device memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Transport {
+    /// The fastest that works, for each pair of ranks.
+    #[default]
+    Auto,
+    /// MPI for everything.
+    Mpi,
+    /// NCCL between every pair of ranks.
+    ///
+    /// If ranks share a GPU, this sets `NCCL_HOSTID` and `NCCL_SOCKET_IFNAME` where they are unset,
+    /// so no other thread may be reading the environment while the communicator is set up.
+    Nccl,
+    /// Direct copies between the ranks of each node, and the fastest that works between nodes.
+    Ipc,
+}
+
+/// How device memory travels between two ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Route {
+    /// A copy within one rank.
+    Local,
+    /// One copy out of the peer's memory, on one node.
+    Ipc,
+    /// NCCL's send and receive.
+    Nccl,
+    /// MPI, given the memory itself.
+    Mpi,
+    /// MPI, pipelined through pinned host buffers.
+    MpiStaged,
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Local => "local",
+            Self::Ipc => "ipc",
+            Self::Nccl => "nccl",
+            Self::Mpi => "mpi",
+            Self::MpiStaged => "mpi-staged",
+        })
+    }
+}
+
+/// What a rank has done since it started, summed over a communicator and all that were split from it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Sends and receives posted, those inside collectives included.
+    pub operations: u64,
+    /// Messages of data handed to MPI or NCCL. IPC needs none.
+    pub messages: u64,
+    /// Small MPI messages that match transfers. They also carry the smallest payloads.
+    pub control_messages: u64,
+    /// Kernels, copy commands and NCCL groups queued on the device.
+    pub launches: u64,
+    /// Times that a transfer had to wait for the device.
+    pub synchronisations: u64,
+    /// Bytes sent to other ranks.
+    pub bytes_sent: u64,
+}
+
+/// Sizes at which work is cut up. Tests lower them, so that small data takes the paths of large.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Limits {
+    /// The most bytes in one MPI message, whose count is 32 bits wide.
+    pub message: usize,
+    /// The bytes in each stage of a pipelined transfer.
+    pub piece: usize,
+    /// The most bytes in one HDF5 transfer, or in one trip of a tile through host memory.
+    pub slab: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { message: 1 << 30, piece: 2 << 20, slab: 64 << 20 }
+    }
+}
+
+/// A send matches the oldest receive from its rank with the same key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Key {
+    /// Tells communicators apart.
+    pub context: u64,
+    pub tag: Tag,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Tag {
+    User(u32),
+    /// A communicator numbers its collective calls.
+    Collective(u64),
+}
+
+impl fmt::Display for Tag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::User(tag) => write!(f, "tag {tag}"),
+            Self::Collective(number) => write!(f, "collective call {number}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Direction {
+    Send,
+    Receive,
+}
+
+/// One send or receive. Ranks are the engine's.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Transfer<'a> {
+    pub direction: Direction,
+    pub peer: usize,
+    pub key: Key,
+    pub region: Region<'a>,
+    /// The bytes in an element, for messages.
+    pub unit: usize,
+}
+
+/// Numbers the transfers that a rank posts, from 1.
+type Id = u64;
+
+/// Matched transfers with one peer that move as one stream of bytes.
+struct Run {
+    direction: Direction,
+    peer: usize,
+    ids: Vec<Id>,
+    /// This rank's memory, in stream order. It stays valid until the run is reported finished.
+    parts: Vec<Region<'static>>,
+    terms: Terms,
+}
+
+/// What the two sides settled for a run.
+enum Terms {
+    /// Copy from here, which the second field keeps alive.
+    Pull(Region<'static>, Option<ipc::Keep>),
+    /// Messages of this many bytes, and a shorter last one.
+    Pieces(usize),
+    /// At this place in the order of all NCCL transfers.
+    Ordered(nccl::Stamp),
+}
+
+/// What the carriers did in one round of progress.
+#[derive(Default)]
+struct Report {
+    finished: Vec<Id>,
+    /// Transfers that are not finished, but not stuck either.
+    moving: Vec<Id>,
+    pace: Pace,
+    counters: Counters,
+}
+
+/// A way to move matched transfers.
+trait Carrier: Send {
+    /// Takes on a run. Nothing need happen before the next `advance`, so runs can share a launch.
+    fn start(&mut self, run: Run);
+
+    /// Does what can be done without waiting.
+    fn advance(&mut self, report: &mut Report) -> Result<()>;
+
+    /// Stops after a failure. Returns the memory that may be touched all the same.
+    fn abandon(&mut self) -> Vec<Region<'static>>;
+}

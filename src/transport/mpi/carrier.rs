@@ -1,0 +1,236 @@
+//! Carries runs over MPI.
+//!
+//! Each peer and direction has a lane, on which runs follow each other in the order that both sides
+//! learned from `Start`. A run is cut into pieces, a few of which are under way at once. A piece
+//! that MPI cannot take as it lies (scattered, strided, or on a device that MPI cannot read) goes
+//! through a bounce buffer, and its packing overlaps the sending of the piece before.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::{MpiComm, Request};
+use crate::device::{Allocation, Copies, Device, Event, Region, Space, Stream};
+use crate::error::Result;
+use crate::transport::progress::Pace;
+use crate::transport::{Carrier, Direction, Id, Report, Run, Terms};
+
+/// The pieces under way on one lane.
+const WINDOW: usize = 4;
+const TAG: i32 = 0;
+
+pub(crate) struct MpiCarrier {
+    lanes: FxHashMap<(usize, Direction), Lane>,
+    port: Port,
+}
+
+/// What all lanes share.
+struct Port {
+    comm: MpiComm,
+    takes_device_memory: bool,
+    /// One for packing and one for unpacking, so that the bus works in both directions at once.
+    streams: [Stream; 2],
+    device: Device,
+}
+
+#[derive(Default)]
+struct Lane {
+    runs: VecDeque<Uncut>,
+    window: VecDeque<Piece>,
+}
+
+/// What is left of a run.
+struct Uncut {
+    ids: Vec<Id>,
+    parts: VecDeque<Region<'static>>,
+    /// The bytes of the first part that have been cut off already.
+    taken: usize,
+    piece: usize,
+}
+
+struct Piece {
+    parts: Vec<Region<'static>>,
+    len: usize,
+    bounce: Option<Allocation>,
+    stage: Stage,
+    /// The transfers that end with this piece; or else just one of its run.
+    ids: Result<Vec<Id>, Id>,
+}
+
+enum Stage {
+    /// Waiting for its packing, if any, and then for its turn.
+    Before(Option<Event>),
+    Wire(Request),
+    /// Waiting for its unpacking, if any.
+    After(Option<Event>),
+}
+
+impl MpiCarrier {
+    pub fn new(comm: MpiComm, device: &Device, takes_device_memory: bool) -> Result<Self> {
+        let streams = [device.urgent_stream()?, device.urgent_stream()?];
+        Ok(Self { lanes: FxHashMap::default(), port: Port { comm, takes_device_memory, streams, device: device.clone() } })
+    }
+
+    /// Whether MPI can be given this memory as it lies.
+    pub fn takes(&self, region: &Region<'_>) -> bool {
+        self.port.takes(region)
+    }
+
+    pub fn comm(&self) -> &MpiComm {
+        &self.port.comm
+    }
+}
+
+impl Port {
+    fn takes(&self, region: &Region<'_>) -> bool {
+        region.is_contiguous() && (self.takes_device_memory || !region.on_device())
+    }
+
+    fn bounce(&self, parts: &[Region<'_>], len: usize) -> Result<Allocation> {
+        if self.takes_device_memory
+            && parts.iter().all(Region::on_device)
+            && let Ok(bounce) = Allocation::new(&self.device, Space::Device, len.next_power_of_two())
+        {
+            return Ok(bounce);
+        }
+        Allocation::new(&self.device, Space::Host, len.next_power_of_two())
+    }
+
+    /// Packs a piece for sending, or unpacks a received one, if it has a bounce buffer.
+    fn convert(&mut self, piece: &Piece, direction: Direction, report: &mut Report) -> Result<Option<Event>> {
+        let Some(bounce) = &piece.bounce else { return Ok(None) };
+        let mut copies = Copies::default();
+        match direction {
+            Direction::Send => copies.pack(&piece.parts, bounce.region()),
+            Direction::Receive => copies.unpack(bounce.region(), &piece.parts),
+        }
+        let stream = &mut self.streams[direction as usize];
+        // SAFETY: the piece is kept until the event is complete or the stream has been waited for.
+        let launches = unsafe { stream.start_copies(&mut copies) }?;
+        report.launched(launches);
+        (launches > 0).then(|| stream.record()).transpose()
+    }
+}
+
+impl Lane {
+    fn cut(&mut self) -> Option<Piece> {
+        let run = self.runs.front_mut()?;
+        let (mut parts, mut len) = (Vec::new(), 0);
+        while len < run.piece
+            && let Some(&part) = run.parts.front()
+        {
+            let end = part.len().min(run.taken + run.piece - len);
+            parts.extend(part.cut(run.taken..end));
+            len += end - run.taken;
+            run.taken = end;
+            if end == part.len() {
+                run.taken = 0;
+                run.parts.pop_front();
+            }
+        }
+        let ids = if run.parts.is_empty() { Ok(self.runs.pop_front()?.ids) } else { Err(run.ids[0]) };
+        Some(Piece { parts, len, bounce: None, stage: Stage::Before(None), ids })
+    }
+
+    fn advance(&mut self, peer: usize, direction: Direction, port: &mut Port, report: &mut Report) -> Result<()> {
+        while self.window.len() < WINDOW
+            && let Some(piece) = self.cut()
+        {
+            self.window.push_back(piece);
+            let piece = self.window.back_mut().expect("a piece was just added");
+            if !matches!(&piece.parts[..], [only] if port.takes(only)) {
+                piece.bounce = Some(port.bounce(&piece.parts, piece.len)?);
+            }
+            if direction == Direction::Send {
+                piece.stage = Stage::Before(port.convert(piece, direction, report)?);
+            }
+        }
+        for piece in &mut self.window {
+            if let Stage::Before(packing) = &piece.stage {
+                if !is_past(packing)? {
+                    break;
+                }
+                let data = piece.bounce.as_ref().map_or(piece.parts[0], |bounce| bounce.region().bytes(0..piece.len));
+                // SAFETY: the piece is kept until the request completes, or is reported by `abandon`.
+                piece.stage = Stage::Wire(match direction {
+                    Direction::Send => unsafe { port.comm.send(data, peer, TAG) }?,
+                    Direction::Receive => unsafe { port.comm.receive(data, peer, TAG) }?,
+                });
+                report.counters.messages += u64::from(direction == Direction::Send);
+            }
+            if let Stage::Wire(request) = &mut piece.stage
+                && request.test()?
+            {
+                piece.stage = Stage::After(None);
+                if direction == Direction::Receive {
+                    piece.stage = Stage::After(port.convert(piece, direction, report)?);
+                }
+            }
+        }
+        while let Some(Piece { stage: Stage::After(unpacking), .. }) = self.window.front()
+            && is_past(unpacking)?
+            && let Some(piece) = self.window.pop_front()
+        {
+            match piece.ids {
+                Ok(ids) => report.finished.extend(ids),
+                Err(id) => report.moving.push(id),
+            }
+            // Runs that wait their turn behind this one are not stuck either.
+            report.moving.extend(self.runs.back().map(|run| run.ids[0]));
+            report.pace = Pace::Moved;
+        }
+        Ok(())
+    }
+}
+
+fn is_past(event: &Option<Event>) -> Result<bool> {
+    event.as_ref().map_or(Ok(true), Event::is_complete)
+}
+
+impl Carrier for MpiCarrier {
+    fn start(&mut self, Run { direction, peer, ids, parts, terms }: Run) {
+        let Terms::Pieces(piece) = terms else { unreachable!("an MPI run is cut into pieces") };
+        let run = Uncut { ids, parts: parts.into(), taken: 0, piece };
+        self.lanes.entry((peer, direction)).or_default().runs.push_back(run);
+    }
+
+    fn advance(&mut self, report: &mut Report) -> Result<()> {
+        if self.lanes.is_empty() {
+            return Ok(());
+        }
+        report.pace = report.pace.max(Pace::Streaming);
+        self.port.device.bind()?;
+        for (&(peer, direction), lane) in &mut self.lanes {
+            lane.advance(peer, direction, &mut self.port, report)?;
+        }
+        self.lanes.retain(|_, lane| !lane.window.is_empty() || !lane.runs.is_empty());
+        Ok(())
+    }
+
+    fn abandon(&mut self) -> Vec<Region<'static>> {
+        // Messages between healthy ranks get a moment to finish.
+        let deadline = Instant::now() + Duration::from_secs(1);
+        let mut stuck = Vec::new();
+        for stream in &mut self.port.streams {
+            // A device that has failed has also stopped.
+            let _ = stream.synchronize();
+        }
+        for ((_, direction), lane) in self.lanes.drain() {
+            for mut piece in lane.window {
+                let Stage::Wire(request) = &mut piece.stage else { continue };
+                let mut released = direction == Direction::Receive && request.cancel();
+                while !released && Instant::now() < deadline {
+                    released = request.test().unwrap_or(true);
+                }
+                match piece.bounce {
+                    _ if released => {}
+                    Some(bounce) => std::mem::forget(bounce),
+                    None => stuck.extend(piece.parts),
+                }
+            }
+        }
+        self.port.comm.leak();
+        stuck
+    }
+}

@@ -1,0 +1,254 @@
+//! Communicators and requests.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use mpi::ffi;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Library, call};
+use crate::device::Region;
+use crate::error::{Result, ensure, error};
+
+/// A communicator of the library's own, which returns errors instead of aborting.
+pub(crate) struct MpiComm {
+    raw: ffi::MPI_Comm,
+    rank: usize,
+    size: usize,
+    leaked: AtomicBool,
+    library: Arc<Library>,
+}
+
+// SAFETY: the handle is used only under `Library::lock`, from threads that MPI allows.
+unsafe impl Send for MpiComm {}
+// SAFETY: as above.
+unsafe impl Sync for MpiComm {}
+
+fn count(len: usize) -> Result<c_int> {
+    len.try_into().map_err(|_| error!(Internal, "a count of {len} is too large for one MPI call"))
+}
+
+impl MpiComm {
+    pub fn world(library: &Arc<Library>) -> Result<Self> {
+        // SAFETY: MPI is running.
+        unsafe { Self::duplicate_raw(library, ffi::RSMPI_COMM_WORLD) }
+    }
+
+    /// # Safety
+    /// `raw` must be a live communicator or `MPI_COMM_NULL`.
+    pub unsafe fn duplicate_raw(library: &Arc<Library>, raw: ffi::MPI_Comm) -> Result<Self> {
+        library.check_thread()?;
+        let (_mpi, mut inter) = (Library::lock(), 0);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            ensure!(raw != ffi::RSMPI_COMM_NULL, "cannot adopt MPI_COMM_NULL");
+            call!(MPI_Comm_test_inter(raw, &mut inter))?;
+            ensure!(inter == 0, "cannot adopt an intercommunicator");
+            Self::make(library, |new| call!(MPI_Comm_dup(raw, new)))
+        }
+    }
+
+    fn make(library: &Arc<Library>, make: impl FnOnce(&mut ffi::MPI_Comm) -> Result<()>) -> Result<Self> {
+        let (_mpi, mut rank, mut size) = (Library::lock(), 0, 0);
+        // SAFETY: `make` has filled in the handle by the time that it is used.
+        let raw = unsafe {
+            let mut raw = ffi::RSMPI_COMM_NULL;
+            make(&mut raw)?;
+            call!(MPI_Comm_set_errhandler(raw, ffi::RSMPI_ERRORS_RETURN))?;
+            call!(MPI_Comm_rank(raw, &mut rank))?;
+            call!(MPI_Comm_size(raw, &mut size))?;
+            raw
+        };
+        Ok(Self { raw, rank: rank as usize, size: size as usize, leaked: false.into(), library: library.clone() })
+    }
+
+    pub fn duplicate(&self) -> Result<Self> {
+        // SAFETY: the communicator is live.
+        unsafe { Self::duplicate_raw(&self.library, self.raw) }
+    }
+
+    /// The ranks that pass the same `color`, in order of `key`.
+    pub fn split(&self, color: usize, key: usize) -> Result<Self> {
+        let (color, key) = (count(color)?, count(key)?);
+        // SAFETY: the communicator is live.
+        Self::make(&self.library, |new| unsafe { call!(MPI_Comm_split(self.raw, color, key, new)) })
+    }
+
+    /// The ranks that share this one's node.
+    pub fn split_by_node(&self) -> Result<Self> {
+        // SAFETY: the communicator is live.
+        Self::make(&self.library, |new| unsafe {
+            call!(MPI_Comm_split_type(self.raw, ffi::RSMPI_COMM_TYPE_SHARED, 0, ffi::RSMPI_INFO_NULL, new))
+        })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub fn library(&self) -> &Arc<Library> {
+        &self.library
+    }
+
+    pub fn raw(&self) -> ffi::MPI_Comm {
+        self.raw
+    }
+
+    /// Never frees the communicator: messages still under way would reach its successor.
+    pub fn leak(&self) {
+        self.leaked.store(true, Ordering::Relaxed);
+    }
+
+    /// Every rank's value. It blocks, so it is for setting up.
+    pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        let damaged = |cause| error!(Internal, "the ranks run different builds of Rankweave: {cause}");
+        let mut own = postcard::to_stdvec(value).map_err(damaged)?;
+        let (_mpi, len, mut longest) = (Library::lock(), own.len() as u64, 0u64);
+        // SAFETY: each buffer holds what the counts say.
+        let all = unsafe {
+            let (from, to) = ((&raw const len).cast(), (&raw mut longest).cast());
+            call!(MPI_Allreduce(from, to, 1, ffi::RSMPI_UINT64_T, ffi::RSMPI_MAX, self.raw))?;
+            own.resize(longest.max(1) as usize, 0);
+            let (mut all, each, byte) = (vec![0u8; own.len() * self.size], count(own.len())?, ffi::RSMPI_UINT8_T);
+            call!(MPI_Allgather(own.as_ptr().cast(), each, byte, all.as_mut_ptr().cast(), each, byte, self.raw))?;
+            all
+        };
+        all.chunks(own.len()).map(|bytes| postcard::from_bytes(bytes).map_err(damaged)).collect()
+    }
+
+    fn start(&self, start: impl FnOnce(&mut ffi::MPI_Request) -> Result<()>) -> Result<Request> {
+        let _mpi = Library::lock();
+        // SAFETY: a constant.
+        let mut raw = unsafe { ffi::RSMPI_REQUEST_NULL };
+        start(&mut raw).map(|()| Request { raw, done: false })
+    }
+
+    /// # Safety
+    /// The region must be contiguous memory that MPI can address, and stay valid and unchanged
+    /// until the request completes.
+    pub unsafe fn send(&self, data: Region<'_>, peer: usize, tag: i32) -> Result<Request> {
+        let (start, len) = (data.address() as *const c_void, count(data.len())?);
+        // SAFETY: passed on to the caller.
+        self.start(|request| unsafe { call!(MPI_Isend(start, len, ffi::RSMPI_UINT8_T, peer as c_int, tag, self.raw, request)) })
+    }
+
+    /// # Safety
+    /// As for [`send`](Self::send), and nothing may read the region meanwhile.
+    pub unsafe fn receive(&self, data: Region<'_>, peer: usize, tag: i32) -> Result<Request> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.receive_from(data, peer as c_int, tag) }
+    }
+
+    /// # Safety
+    /// As for [`receive`](Self::receive).
+    pub unsafe fn receive_any(&self, data: Region<'_>) -> Result<Request> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.receive_from(data, ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG) }
+    }
+
+    unsafe fn receive_from(&self, data: Region<'_>, source: c_int, tag: c_int) -> Result<Request> {
+        let (start, len) = (data.address() as *mut c_void, count(data.len())?);
+        // SAFETY: passed on to the caller.
+        self.start(|request| unsafe { call!(MPI_Irecv(start, len, ffi::RSMPI_UINT8_T, source, tag, self.raw, request)) })
+    }
+
+    pub fn start_barrier(&self) -> Result<Request> {
+        // SAFETY: the communicator is live.
+        self.start(|request| unsafe { call!(MPI_Ibarrier(self.raw, request)) })
+    }
+
+    /// The sum over all ranks of their entry for this one. It blocks.
+    pub fn sum_for_me(&self, entries: &[u64]) -> Result<u64> {
+        assert_eq!(entries.len(), self.size);
+        let (_mpi, mut sum) = (Library::lock(), 0u64);
+        let (from, to) = (entries.as_ptr().cast(), (&raw mut sum).cast());
+        // SAFETY: there is one entry for each rank.
+        unsafe { call!(MPI_Reduce_scatter_block(from, to, 1, ffi::RSMPI_UINT64_T, ffi::RSMPI_SUM, self.raw)) }?;
+        Ok(sum)
+    }
+
+    /// Sums `values` over the ranks, in place. It blocks.
+    pub fn sum(&self, values: &mut [f64]) -> Result<()> {
+        let _mpi = Library::lock();
+        values.chunks_mut(1 << 22).try_for_each(|sums| {
+            let (own, len) = (sums.to_vec(), count(sums.len())?);
+            let (from, to) = (own.as_ptr().cast(), sums.as_mut_ptr().cast());
+            // SAFETY: both buffers hold `len` values.
+            unsafe { call!(MPI_Allreduce(from, to, len, ffi::RSMPI_DOUBLE, ffi::RSMPI_SUM, self.raw)) }
+        })
+    }
+}
+
+impl Drop for MpiComm {
+    fn drop(&mut self) {
+        let _mpi = Library::lock();
+        let usable = !Library::has_ended() && self.library.check_thread().is_ok();
+        if usable && !std::thread::panicking() && !self.leaked.load(Ordering::Relaxed) {
+            // SAFETY: the handle is this value's own.
+            unsafe { ffi::MPI_Comm_free(&mut self.raw) };
+        }
+    }
+}
+
+/// A message that has been received.
+pub(crate) struct Arrival {
+    pub source: usize,
+    pub tag: i32,
+    pub len: usize,
+}
+
+/// An operation in flight. Dropping it does not stop it.
+pub(crate) struct Request {
+    raw: ffi::MPI_Request,
+    done: bool,
+}
+
+// SAFETY: as for `MpiComm`.
+unsafe impl Send for Request {}
+
+impl Request {
+    pub fn test(&mut self) -> Result<bool> {
+        // SAFETY: a constant that `MPI_Test` accepts.
+        unsafe { self.test_into(ffi::RSMPI_STATUS_IGNORE) }
+    }
+
+    unsafe fn test_into(&mut self, status: *mut ffi::MPI_Status) -> Result<bool> {
+        if !self.done {
+            let (_mpi, mut flag) = (Library::lock(), 0);
+            // SAFETY: the request is live, and the caller vouches for `status`.
+            unsafe { call!(MPI_Test(&mut self.raw, &mut flag, status)) }?;
+            self.done = flag != 0;
+        }
+        Ok(self.done)
+    }
+
+    /// Tests a receive that no earlier test has found complete.
+    pub fn test_arrival(&mut self) -> Result<Option<Arrival>> {
+        let (_mpi, mut status, mut len) = (Library::lock(), MaybeUninit::<ffi::MPI_Status>::zeroed(), 0);
+        // SAFETY: a status is plain integers, and is read after MPI has filled it in.
+        unsafe {
+            if !self.test_into(status.as_mut_ptr())? {
+                return Ok(None);
+            }
+            let status = status.assume_init();
+            call!(MPI_Get_count(&status, ffi::RSMPI_UINT8_T, &mut len))?;
+            Ok(Some(Arrival { source: status.MPI_SOURCE as usize, tag: status.MPI_TAG, len: len as usize }))
+        }
+    }
+
+    /// Tries to stop a receive. True if MPI has let go of its memory.
+    pub fn cancel(&mut self) -> bool {
+        let _mpi = Library::lock();
+        self.done
+            || Library::has_ended()
+            // SAFETY: the request is live.
+            || unsafe { call!(MPI_Cancel(&mut self.raw)) }.is_ok() && self.test().unwrap_or(false)
+    }
+}

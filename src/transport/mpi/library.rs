@@ -1,0 +1,142 @@
+//! Starting and stopping MPI, and what it says about itself.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use mpi::ffi;
+use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
+
+use super::call;
+use crate::error::{Result, ensure, error};
+
+pub(super) fn check(call: &str, status: c_int) -> Result<()> {
+    if status == ffi::MPI_SUCCESS as c_int {
+        return Ok(());
+    }
+    let (mut text, mut len) = ([0 as c_char; ffi::MPI_MAX_ERROR_STRING as usize + 1], 0);
+    // SAFETY: the buffer is longer than any message, and so ends in a NUL.
+    let text = unsafe {
+        ffi::MPI_Error_string(status, text.as_mut_ptr(), &mut len);
+        CStr::from_ptr(text.as_ptr()).to_string_lossy()
+    };
+    Err(error!(Internal, "{call} failed: {text}"))
+}
+
+/// The rank within the node, as a launcher states it before MPI has started.
+pub(crate) fn launcher_local_rank() -> Option<usize> {
+    ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID", "SLURM_LOCALID"]
+        .iter()
+        .find_map(|name| std::env::var(name).ok()?.parse().ok())
+}
+
+/// A running MPI. If this started it, the last owner's drop stops it.
+pub(crate) struct Library {
+    started_here: bool,
+    any_thread: bool,
+    /// Set when a rank is known to be lost, so that finalising would wait for ever.
+    broken: AtomicBool,
+    /// Whatever has to outlive MPI.
+    _companion: Option<Box<dyn Send + Sync>>,
+}
+
+impl Library {
+    /// Joins the running MPI, or starts it after calling `prepare`, whose result it keeps.
+    pub fn start(prepare: impl FnOnce() -> Option<Box<dyn Send + Sync>>) -> Result<Arc<Self>> {
+        static RUNNING: Mutex<Weak<Library>> = Mutex::new(Weak::new());
+
+        let _mpi = Self::lock();
+        let mut running = RUNNING.lock();
+        ensure!(!Self::has_ended(), "MPI has been finalised and cannot start again; keep a Runtime alive");
+        if let Some(library) = running.upgrade() {
+            return Ok(library);
+        }
+        let (mut initialised, mut level, mut companion) = (0, 0, None);
+        // SAFETY: these calls are valid before and after initialisation, as used.
+        let any_thread = unsafe {
+            call!(MPI_Initialized(&mut initialised))?;
+            if initialised == 0 {
+                companion = prepare();
+                // All calls go through `lock`, so MPI need not pay for locks of its own.
+                call!(MPI_Init_thread(null_mut(), null_mut(), ffi::RSMPI_THREAD_SERIALIZED, &mut level))?;
+            }
+            call!(MPI_Query_thread(&mut level))?;
+            level >= ffi::RSMPI_THREAD_SERIALIZED
+        };
+        let library =
+            Arc::new(Self { started_here: initialised == 0, any_thread, broken: false.into(), _companion: companion });
+        *running = Arc::downgrade(&library);
+        Ok(library)
+    }
+
+    /// Held around every call into MPI, and into libraries that call it.
+    pub fn lock() -> ReentrantMutexGuard<'static, ()> {
+        static LOCK: ReentrantMutex<()> = ReentrantMutex::new(());
+        LOCK.lock()
+    }
+
+    /// Whether MPI has been finalised, as a host program may do before it drops its communicators.
+    pub fn has_ended() -> bool {
+        let mut finalised = 0;
+        // SAFETY: valid at any time, from any thread.
+        unsafe { ffi::MPI_Finalized(&mut finalised) };
+        finalised != 0
+    }
+
+    /// Fails if the host program's thread level forbids MPI calls from this thread.
+    pub fn check_thread(&self) -> Result<()> {
+        let mut main = 0;
+        // SAFETY: valid from any thread while MPI runs.
+        let allowed = self.any_thread || !Self::has_ended() && unsafe { ffi::MPI_Is_thread_main(&mut main) == 0 && main != 0 };
+        ensure!(allowed, "only MPI's main thread may communicate: initialise MPI with MPI_THREAD_SERIALIZED or above");
+        Ok(())
+    }
+
+    pub fn mark_broken(&self) {
+        self.broken.store(true, Ordering::Relaxed);
+    }
+
+    pub fn world_rank(&self) -> usize {
+        let (_mpi, mut rank) = (Self::lock(), 0);
+        // SAFETY: MPI is running.
+        unsafe { ffi::MPI_Comm_rank(ffi::RSMPI_COMM_WORLD, &mut rank) };
+        rank as usize
+    }
+
+    /// Ends every rank of the job.
+    pub fn abort(&self, status: i32) -> ! {
+        let _mpi = Self::lock();
+        // SAFETY: MPI is running.
+        unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, status) };
+        std::process::exit(status)
+    }
+
+    pub fn version(&self) -> String {
+        let text = mpi::environment::library_version().unwrap_or_default();
+        let first = text.split([',', '\n', '\0']).next().unwrap_or_default();
+        first.split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    /// Whether MPI says that it takes pointers to the memory of CUDA devices.
+    pub fn takes_cuda_memory(&self) -> bool {
+        let _mpi = Self::lock();
+        let process = libloading::os::unix::Library::this();
+        // SAFETY: Open MPI and MPICH both declare it as `int MPIX_Query_cuda_support(void)`.
+        let answer = unsafe { process.get::<extern "C" fn() -> c_int>(b"MPIX_Query_cuda_support") };
+        // Cray's MPICH has a switch in place of the query.
+        answer.is_ok_and(|query| query() == 1) || std::env::var("MPICH_GPU_SUPPORT_ENABLED").is_ok_and(|on| on == "1")
+    }
+}
+
+impl Drop for Library {
+    fn drop(&mut self) {
+        // Finalising waits for every rank. A rank that exits without it makes the launcher end the job.
+        let others_will_come = !std::thread::panicking() && !self.broken.load(Ordering::Relaxed);
+        let _mpi = Self::lock();
+        if self.started_here && others_will_come && !Self::has_ended() {
+            // SAFETY: every communicator holds this value, so none is left.
+            unsafe { ffi::MPI_Finalize() };
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! NCCL's functions, loaded at run time. cudarc's loader never tries `libnccl.so.2`, which is the
+//! only name in most installations.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::LazyLock;
+
+use libloading::Library;
+
+use crate::device::{Region, Stream};
+use crate::error::{Result, error};
+use crate::transport::Direction;
+
+type Status = c_int;
+type RawComm = *mut c_void;
+type RawStream = *mut c_void;
+
+const SUCCESS: Status = 0;
+const IN_PROGRESS: Status = 7;
+const UINT8: c_int = 1;
+
+/// `ncclUniqueId`: 128 bytes, passed by value.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
+#[repr(C)]
+pub(crate) struct UniqueId([u64; 16]);
+
+macro_rules! functions {
+    ($($field:ident = $symbol:literal: fn($($argument:ty),*) -> $result:ty;)*) => {
+        struct Api {
+            $($field: unsafe extern "C" fn($($argument),*) -> $result,)*
+            _library: Library,
+        }
+
+        impl Api {
+            /// # Safety
+            /// The library must be NCCL.
+            unsafe fn bind(library: Library) -> Result<Self, libloading::Error> {
+                // SAFETY: the types are those of nccl.h.
+                Ok(Self { $($field: *unsafe { library.get($symbol) }?,)* _library: library })
+            }
+        }
+    };
+}
+
+functions! {
+    version = "ncclGetVersion": fn(*mut c_int) -> Status;
+    error_string = "ncclGetErrorString": fn(Status) -> *const c_char;
+    last_error = "ncclGetLastError": fn(RawComm) -> *const c_char;
+    unique_id = "ncclGetUniqueId": fn(*mut UniqueId) -> Status;
+    init_rank = "ncclCommInitRank": fn(*mut RawComm, c_int, UniqueId, c_int) -> Status;
+    async_error = "ncclCommGetAsyncError": fn(RawComm, *mut Status) -> Status;
+    abort = "ncclCommAbort": fn(RawComm) -> Status;
+    group_start = "ncclGroupStart": fn() -> Status;
+    group_end = "ncclGroupEnd": fn() -> Status;
+    send = "ncclSend": fn(*const c_void, usize, c_int, c_int, RawComm, RawStream) -> Status;
+    receive = "ncclRecv": fn(*mut c_void, usize, c_int, c_int, RawComm, RawStream) -> Status;
+}
+
+fn api() -> Result<&'static Api> {
+    static API: LazyLock<Result<Api>> = LazyLock::new(|| {
+        // SAFETY: these are NCCL's names.
+        unsafe {
+            let library = Library::new("libnccl.so.2").or_else(|_| Library::new("libnccl.so"));
+            let library = library.map_err(|_| error!(Unavailable, "NCCL (libnccl.so.2) was not found"))?;
+            Api::bind(library).map_err(|cause| error!(Unavailable, "NCCL 2.13 or later is needed: {cause}"))
+        }
+    });
+    API.as_ref().map_err(Clone::clone)
+}
+
+impl Api {
+    fn check(&self, call: &str, status: Status) -> Result<()> {
+        if status == SUCCESS {
+            return Ok(());
+        }
+        // SAFETY: both return static strings, and the second ignores its argument.
+        let texts = unsafe { [(self.error_string)(status), (self.last_error)(null_mut())].map(|text| CStr::from_ptr(text)) };
+        let [what, why] = texts.map(CStr::to_string_lossy);
+        Err(error!(Internal, "{call} failed with code {status}: {what} {}", why.trim()))
+    }
+}
+
+pub(crate) fn version() -> Result<String> {
+    let (api, mut code) = (api()?, 0);
+    // SAFETY: the call fills in `code`.
+    api.check("ncclGetVersion", unsafe { (api.version)(&mut code) })?;
+    Ok(format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100))
+}
+
+impl UniqueId {
+    pub fn new() -> Result<Self> {
+        let (api, mut id) = (api()?, Self::default());
+        // SAFETY: the call fills in `id`.
+        api.check("ncclGetUniqueId", unsafe { (api.unique_id)(&mut id) })?;
+        Ok(id)
+    }
+}
+
+/// An NCCL communicator. Dropping it stops whatever it still has in flight.
+pub(crate) struct NcclComm {
+    raw: RawComm,
+    api: &'static Api,
+}
+
+// SAFETY: NCCL allows any thread, one at a time, and every call takes `&mut self`.
+unsafe impl Send for NcclComm {}
+
+impl NcclComm {
+    /// Blocks until all `size` ranks have called it. The device must be bound.
+    pub fn new(id: UniqueId, rank: usize, size: usize) -> Result<Self> {
+        let (api, mut raw) = (api()?, null_mut());
+        // SAFETY: the call fills in `raw`.
+        api.check("ncclCommInitRank", unsafe { (api.init_rank)(&mut raw, size as c_int, id, rank as c_int) })?;
+        Ok(Self { raw, api })
+    }
+
+    /// Queues sends and receives as one group.
+    ///
+    /// # Safety
+    /// The regions must be contiguous device memory that stays valid and undisturbed until the
+    /// stream has passed the group, and the peers must use the same sizes.
+    pub unsafe fn exchange<'a>(
+        &mut self,
+        stream: &mut Stream,
+        transfers: impl IntoIterator<Item = (Direction, usize, Region<'a>)>,
+    ) -> Result<()> {
+        let (api, stream) = (self.api, stream.handle() as RawStream);
+        // SAFETY: passed on to the caller. The group is closed whatever happens inside it.
+        unsafe {
+            api.check("ncclGroupStart", (api.group_start)())?;
+            let queued = transfers.into_iter().try_for_each(|(direction, peer, region)| {
+                let (start, len, peer) = (region.address() as *mut c_void, region.len(), peer as c_int);
+                match direction {
+                    Direction::Send => api.check("ncclSend", (api.send)(start, len, UINT8, peer, self.raw, stream)),
+                    Direction::Receive => api.check("ncclRecv", (api.receive)(start, len, UINT8, peer, self.raw, stream)),
+                }
+            });
+            queued.and(api.check("ncclGroupEnd", (api.group_end)()))
+        }
+    }
+
+    /// Fails if work in flight has.
+    pub fn check(&mut self) -> Result<()> {
+        let mut status = SUCCESS;
+        // SAFETY: the communicator is live.
+        self.api.check("ncclCommGetAsyncError", unsafe { (self.api.async_error)(self.raw, &mut status) })?;
+        self.api.check("an NCCL transfer", if status == IN_PROGRESS { SUCCESS } else { status })
+    }
+}
+
+impl Drop for NcclComm {
+    fn drop(&mut self) {
+        // SAFETY: the communicator is live. Unlike `ncclCommDestroy`, this waits for no peer.
+        unsafe { (self.api.abort)(self.raw) };
+    }
+}

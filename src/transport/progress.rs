@@ -1,0 +1,152 @@
+//! Waiting. Operations are futures that nothing wakes: whoever waits polls them, and advances all
+//! other outstanding work of the process in between.
+
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use parking_lot::RwLock;
+
+/// How soon it is worth looking again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Pace {
+    /// Nothing happened.
+    #[default]
+    Idle,
+    /// MPI is moving data, and does so only while it is being called.
+    Streaming,
+    /// Something happened.
+    Moved,
+}
+
+/// Work that every wait in the process advances.
+pub(crate) trait Outstanding: Send + Sync {
+    /// Must not wait for another thread that is doing the same.
+    fn advance(&self) -> Pace;
+
+    /// Whether a peer is waiting for a message that has not left this rank yet.
+    fn owes_replies(&self) -> bool {
+        false
+    }
+}
+
+/// Replaced rather than changed, so that a wait can walk it with no lock held.
+static OUTSTANDING: RwLock<Option<Arc<[Weak<dyn Outstanding>]>>> = RwLock::new(None);
+static OVERSUBSCRIBED: AtomicBool = AtomicBool::new(false);
+
+/// Has every wait advance `work` for as long as it lives.
+pub(crate) fn register(work: Weak<dyn Outstanding>) {
+    let mut all = OUTSTANDING.write();
+    let alive = all.iter().flat_map(|all| all.iter()).filter(|other| other.strong_count() > 0);
+    *all = Some(alive.cloned().chain([work]).collect());
+}
+
+/// Says that this node has more ranks than cores, so that a waiting rank never spins.
+pub(crate) fn set_oversubscribed() {
+    OVERSUBSCRIBED.store(true, Ordering::Relaxed);
+}
+
+fn for_each(visit: impl FnMut(Arc<dyn Outstanding>)) {
+    let all = OUTSTANDING.read().clone();
+    all.iter().flat_map(|all| all.iter()).filter_map(Weak::upgrade).for_each(visit);
+}
+
+pub(crate) fn advance_all() -> Pace {
+    let mut pace = Pace::Idle;
+    for_each(|work| pace = pace.max(work.advance()));
+    pace
+}
+
+/// Gives the core away by degrees while nothing happens.
+#[derive(Default)]
+pub(crate) struct Backoff {
+    rounds: u32,
+    idle_since: Option<Instant>,
+}
+
+impl Backoff {
+    const SPINS: u32 = 200;
+    /// A sleep lasts at most this share of the wait so far, and so delays its end no more.
+    const SLEEP_SHARE: u32 = 64;
+    const SLEEPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_micros(500)];
+
+    pub fn pause(&mut self, pace: Pace) {
+        if pace == Pace::Moved {
+            return *self = Self::default();
+        }
+        if self.rounds < Self::SPINS && !OVERSUBSCRIBED.load(Ordering::Relaxed) {
+            self.rounds += 1;
+            return std::hint::spin_loop();
+        }
+        let sleep = self.idle_since.get_or_insert_with(Instant::now).elapsed() / Self::SLEEP_SHARE;
+        if pace == Pace::Streaming || sleep < Self::SLEEPS[0] {
+            std::thread::yield_now();
+        } else {
+            std::thread::sleep(sleep.min(Self::SLEEPS[1]));
+        }
+    }
+}
+
+/// Advances everything until `check` has an answer.
+pub(crate) fn wait_for<T>(mut check: impl FnMut() -> Option<T>) -> T {
+    let mut backoff = Backoff::default();
+    let mut pace = Pace::Moved;
+    let answer = loop {
+        if let Some(answer) = check() {
+            break answer;
+        }
+        backoff.pause(pace);
+        pace = advance_all();
+    };
+    send_replies();
+    answer
+}
+
+/// The caller may now compute for hours, and its peers must not wait that long for its last
+/// replies. They nearly always have left already.
+pub(crate) fn send_replies() {
+    const PATIENCE: Duration = Duration::from_secs(1);
+    let mut start = None;
+    loop {
+        let mut owed = false;
+        for_each(|work| owed |= work.owes_replies());
+        if !owed || start.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            return;
+        }
+        advance_all();
+        std::thread::yield_now();
+    }
+}
+
+pub(crate) fn poll_once<F: Future + Unpin>(future: &mut F) -> Option<F::Output> {
+    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => Some(output),
+        Poll::Pending => None,
+    }
+}
+
+pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
+    let mut future = pin!(future);
+    wait_for(|| poll_once(&mut future))
+}
+
+/// A future that is ready once `check` has an answer.
+pub(crate) fn until<T>(mut check: impl FnMut() -> Option<T>) -> impl Future<Output = T> {
+    std::future::poll_fn(move |context| {
+        check().map_or_else(
+            || {
+                // Combinators poll only what has asked to be polled again.
+                context.waker().wake_by_ref();
+                Poll::Pending
+            },
+            Poll::Ready,
+        )
+    })
+}
+
+/// A future that is ready once `check` says yes or fails.
+pub(crate) fn until_true<E>(mut check: impl FnMut() -> Result<bool, E>) -> impl Future<Output = Result<(), E>> {
+    until(move || check().map(|done| done.then_some(())).transpose())
+}

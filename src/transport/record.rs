@@ -1,0 +1,69 @@
+//! What engines say to each other.
+//!
+//! A transfer begins with the sender's `Offer`. The receiver matches it and checks its size. Then:
+//!
+//! - data that came with the offer, or that the receiver can read in place, is copied, and the
+//!   receiver says `Done`;
+//! - otherwise the receiver says `Accept`, the sender says `Start`, and MPI or NCCL moves the data.
+//!
+//! `Start` lists the transfers that really follow, since a `Revoke` may have crossed the `Accept`.
+
+use serde::{Deserialize, Serialize};
+
+use super::ipc::Shared;
+use super::{Id, Key};
+use crate::error::Error;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Record {
+    Offer(Key, Offer),
+    /// The sender withdrew an offer.
+    Revoke(Key, Id),
+    /// The offer met its receive, and the two do not fit.
+    Refuse(Id, Error),
+    Accept { ids: Vec<Id>, wire: Wire },
+    /// `run` is the first transfer of the `Accept` that this answers.
+    Start { run: Id, ids: Vec<Id>, wire: Wire },
+    /// Nothing comes before the NCCL run of this sender and number any more.
+    Ready(usize, Id),
+    Done(Id),
+    /// The sender freed this block, so mappings of it can go.
+    Release(u64),
+    /// A small message that needs no receive and gets no answer.
+    Note(Key, Vec<u8>),
+    /// Asks for `Here` with the same number.
+    Ping(u64),
+    Here(u64),
+    /// The sender has dropped its communicators and will post nothing more.
+    Closed,
+    /// The sender's engine is poisoned.
+    Failed(Error),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Offer {
+    pub id: Id,
+    pub len: usize,
+    pub unit: usize,
+    pub source: Source,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Source {
+    Inline(Vec<u8>),
+    /// In the receiver's own process.
+    Own,
+    Shared(Shared),
+    Wire {
+        nccl: bool,
+        /// Whether it begins where the previous offer to this peer ends.
+        adjoins: bool,
+    },
+}
+
+/// The receiver's proposal in `Accept`, and the sender's decision in `Start`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) enum Wire {
+    Mpi { piece: usize },
+    Nccl { time: u64 },
+}
