@@ -1,7 +1,55 @@
+//! MPI programs on GPUs: grouped transfers, all_to_allv, a distributed GEMM, and jobs that write HDF5.
+//!
+//! One binary serves every machine. CUDA, cuBLAS and NCCL are loaded at run time, and without them
+//! the same calls run on the CPU. A wrong size or a silent peer is an [`Error`], not a hang.
+//!
+//! ```no_run
+//! use rankweave::{Comm, DeviceBuffer, DistMatrix, Gemm, Grid, Group, Layout, Options};
+//!
+//! let comm = Comm::init(&Options::default())?;
+//! let (rank, size) = (comm.rank(), comm.size());
+//!
+//! // A group: pass a device buffer round a ring.
+//! let mine = DeviceBuffer::from_slice(comm.device(), &[rank as f32; 1024])?;
+//! let mut theirs = DeviceBuffer::<f32>::zeros(comm.device(), 1024)?;
+//! let mut group = Group::new(&comm);
+//! group.send((rank + 1) % size, 0, &mine)?;
+//! group.recv((rank + size - 1) % size, 0, &mut theirs)?;
+//! group.run()?;
+//!
+//! // An all_to_allv: one number for each rank.
+//! let (counts, mut ranks) = (vec![1; size], vec![0; size]);
+//! comm.all_to_allv(&vec![rank; size], &counts, &mut ranks, &counts)?;
+//!
+//! // A GEMM over all ranks.
+//! let layout = Layout::blocked([2048, 2048], Grid::for_shape(size, [2048, 2048]))?;
+//! let a = DistMatrix::from_fn(&comm, &layout, |i, j| (i + 2 * j) as f64)?;
+//! let mut c = DistMatrix::zeros(&comm, &layout)?;
+//! let residual = Gemm::new().run_checked(&a, &a, &mut c)?;
+//! # Ok::<(), rankweave::Error>(())
+//! ```
+
+#![warn(missing_docs, missing_debug_implementations)]
+
+mod collective;
+mod comm;
 mod device;
 mod element;
 mod error;
+mod gemm;
+mod group;
 mod layout;
-pub use device::*;
+mod matrix;
 mod transport;
-mod comm; pub use comm::*;
+
+pub use collective::{Parts, Routed};
+pub use comm::{Comm, LibraryInfo, Options, RankInfo, Runtime, Topology};
+pub use device::{Backend, Device, DeviceBuffer, DeviceInfo, Event, HostBuffer, Queue, Stream, View, ViewMut};
+pub use element::{Element, Op, Scalar, ScalarType};
+pub use error::{Error, ErrorKind, Result};
+pub use gemm::Gemm;
+pub use group::Group;
+pub use layout::{Grid, Layout};
+pub use matrix::{DistMatrix, DistView, DistViewMut};
+pub use transport::{Counters, Route, Transport};
+pub use {mpi, ndarray, num_complex};

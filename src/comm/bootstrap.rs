@@ -24,12 +24,11 @@ fn gather<T: Serialize + DeserializeOwned>(mpi: &MpiComm, outcome: Result<T>) ->
 }
 
 /// `outcome`, unless some rank's is an error.
-fn agree<T>(mpi: &MpiComm, outcome: Result<T>) -> Result<T> {
+pub(super) fn agree<T>(mpi: &MpiComm, outcome: Result<T>) -> Result<T> {
     gather(mpi, outcome.as_ref().map(drop).map_err(Clone::clone)).and(outcome)
 }
 
-pub(super) fn bootstrap(mpi: &MpiComm, options: Result<&Options>) -> Result<(Engine, Topology)> {
-    let options = agree(mpi, options)?;
+pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Topology)> {
     let choices = mpi.all_gather(&(options.backend, options.transport))?;
     if let Some(odd) = choices.iter().position(|choice| *choice != choices[0]) {
         let (first, other) = (choices[0], choices[odd]);

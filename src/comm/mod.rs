@@ -7,8 +7,9 @@ mod runtime;
 mod topology;
 mod vote;
 
+use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
@@ -39,6 +40,7 @@ struct Inner {
     grids: Mutex<FxHashMap<([usize; 2], bool), [Comm; 2]>>,
     /// For each rank here, its rank in the first communicator, by which the engine knows it.
     members: Vec<usize>,
+    routes: OnceLock<BTreeSet<Route>>,
     context: u64,
     collective_calls: AtomicU64,
     family: Arc<Family>,
@@ -53,14 +55,14 @@ struct Family {
 }
 
 impl Comm {
-    fn bootstrap(mpi: MpiComm, options: Result<&Options>) -> Result<Self> {
+    fn bootstrap(mpi: MpiComm, options: &Options) -> Result<Self> {
         let (engine, topology) = bootstrap::bootstrap(&mpi, options)?;
         let members = (0..mpi.size()).collect();
         Ok(Self::of(mpi, members, 0, Arc::new(Family { engine, topology, splits: 1.into() })))
     }
 
     fn of(mpi: MpiComm, members: Vec<usize>, context: u64, family: Arc<Family>) -> Self {
-        Self(Arc::new(Inner { grids: Mutex::default(), members, context, collective_calls: 0.into(), family, mpi }))
+        Self(Arc::new(Inner { grids: Mutex::default(), members, routes: OnceLock::new(), context, collective_calls: 0.into(), family, mpi }))
     }
 
     /// This process's number, from 0.
@@ -154,12 +156,19 @@ impl Comm {
     }
 
     /// The routes between the pairs of these ranks. It is the same on all of them.
-    pub(crate) fn routes(&self) -> std::collections::BTreeSet<Route> {
+    pub(crate) fn routes(&self) -> &BTreeSet<Route> {
+        self.0.routes.get_or_init(|| {
         // A pair's route depends only on the nodes, so it is enough to look along a chain of ranks
         // in which those of a node stand together.
         let mut chain = self.0.members.clone();
         chain.sort_by_key(|&member| self.topology().ranks()[member].node);
         chain.windows(2).map(|pair| self.topology().route(pair[0], pair[1])).collect()
+        })
+    }
+
+    /// Whether each of these ranks can read every other's device memory.
+    pub(crate) fn is_all_ipc(&self) -> bool {
+        self.routes().iter().all(|&route| route == Route::Ipc)
     }
 
     pub(crate) fn key(&self, tag: Tag) -> Key {

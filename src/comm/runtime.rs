@@ -34,12 +34,12 @@ impl Runtime {
 
     /// A communicator of all ranks. Every rank must call it.
     pub fn world(&self, options: &Options) -> Result<Comm> {
-        self.world_unless(Ok(options))
+        Comm::bootstrap(MpiComm::world(&self.0)?, options)
     }
 
-    /// As [`world`](Self::world), but if some rank passes an error then all return it.
-    pub(crate) fn world_unless(&self, options: Result<&Options>) -> Result<Comm> {
-        Comm::bootstrap(MpiComm::world(&self.0)?, options)
+    /// As [`Comm::agree`] over all ranks, for what can fail before there is a communicator.
+    pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
+        super::bootstrap::agree(&MpiComm::world(&self.0)?, outcome)
     }
 
     /// This process's rank in `MPI_COMM_WORLD`.
@@ -93,6 +93,6 @@ impl Comm {
     /// MPI must be running, and `comm` must be a live communicator or `MPI_COMM_NULL`.
     pub unsafe fn adopt_raw(comm: mpi::ffi::MPI_Comm, options: &Options) -> Result<Self> {
         // SAFETY: passed on to the caller.
-        Self::bootstrap(unsafe { MpiComm::duplicate_raw(&Library::start(|| None)?, comm) }?, Ok(options))
+        Self::bootstrap(unsafe { MpiComm::duplicate_raw(&Library::start(|| None)?, comm) }?, options)
     }
 }

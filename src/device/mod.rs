@@ -9,6 +9,7 @@ mod host_queue;
 mod pool;
 mod region;
 mod shared;
+mod staging;
 mod stream;
 #[cfg(feature = "testing")]
 mod strict;
@@ -27,6 +28,8 @@ use pool::Pool;
 pub(crate) use pool::{Allocation, Export, Space, freed_blocks};
 pub(crate) use region::{Copies, Place, Region};
 pub(crate) use shared::{ArenaName, HostMemory, PeerArena};
+pub(crate) use staging::{Staging, slabs};
+pub(crate) use view::bounded;
 pub use stream::{Event, Queue, Stream};
 pub use view::{View, ViewMut};
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Device;
 use super::backend::{Handle, Memory};
-use super::region::{Place, Region};
+use super::region::{Copies, Place, Region};
 use crate::error::{ErrorKind, Result, bytes, error};
 
 /// One allocation from a back end.
@@ -182,6 +182,13 @@ impl Allocation {
         };
         pool.in_use += block.len;
         Ok(Self { block: Some(block), len, space, device: device.clone() })
+    }
+
+    /// A copy of `data` in device memory, without its gaps.
+    pub fn copy_of(device: &Device, data: Region<'_>) -> Result<Self> {
+        let copy = Self::new(device, Space::Device, data.len())?;
+        device.stream()?.scope(|queue| queue.copies(&Copies::one(data, copy.region())))?;
+        Ok(copy)
     }
 
     pub fn device(&self) -> &Device {

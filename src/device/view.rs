@@ -30,7 +30,7 @@ pub struct ViewMut<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-fn bounded(range: impl RangeBounds<usize>, len: usize) -> Range<usize> {
+pub(crate) fn bounded(range: impl RangeBounds<usize>, len: usize) -> Range<usize> {
     let start = match range.start_bound() {
         Bound::Included(&start) => start,
         Bound::Excluded(&start) => start.saturating_add(1),

@@ -1,5 +1,6 @@
 //! One dimension of a distributed array.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -42,6 +43,25 @@ impl Axis {
         });
         let bounds = std::iter::once(0).chain(ends).collect();
         Self { len, procs: lengths.len(), deal: Deal::Ranges { bounds } }
+    }
+
+    /// `len` indices over the same processes: in blocks of the same size if these take turns, and
+    /// otherwise in one block each.
+    pub fn resized(&self, len: usize) -> Self {
+        match self.deal {
+            Deal::Cyclic { block, .. } if !self.is_in_order() => Self::cyclic(len, self.procs, block),
+            _ => Self::even(len, self.procs),
+        }
+    }
+
+    /// Whether each process has one range, and the ranges are in the order of the processes.
+    pub fn is_in_order(&self) -> bool {
+        match self.deal {
+            Deal::Cyclic { block, skipped } => {
+                self.procs == 1 || skipped % (block * self.procs) + self.len <= block * self.procs
+            }
+            Deal::Ranges { .. } => true,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -155,6 +175,16 @@ impl Axis {
         self == other
             || (self.len, self.procs) == (other.len, other.procs)
                 && self.overlay(other).all(|(_, [mine, theirs])| mine == theirs)
+    }
+}
+
+impl fmt::Display for Axis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.deal {
+            Deal::Cyclic { block, skipped: 0 } => write!(f, "{block}"),
+            Deal::Cyclic { block, skipped } => write!(f, "({block} from {skipped})"),
+            Deal::Ranges { bounds } => write!(f, "{bounds:?}"),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod axis;
 mod grid;
 
+use std::fmt;
 use std::ops::Range;
 
 pub(crate) use axis::Axis;
@@ -142,6 +143,12 @@ impl Layout {
         self.axes.each_ref().map(Axis::max_local_len)
     }
 
+    /// The most memory that a tile takes, for elements of `size` bytes.
+    pub(crate) fn max_tile_bytes(&self, size: usize) -> usize {
+        let [rows, cols] = self.max_tile_shape();
+        (rows * cols).saturating_mul(size).saturating_add(255) / 256 * 256
+    }
+
     /// The layout of a sub-matrix, and the part of the tile of `rank` that it covers.
     pub(crate) fn slice(&self, rank: usize, ranges: [Range<usize>; 2]) -> (Self, [Range<usize>; 2]) {
         let at = self.coords(rank);
@@ -151,5 +158,13 @@ impl Layout {
         });
         let axes = [0, 1].map(|dim| self.axes[dim].slice(ranges[dim].clone()));
         (Self { axes, by_column: self.by_column }, local)
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ([rows, cols], ([p, q], by_column)) = (&self.axes, self.arrangement());
+        write!(f, "{}x{} in blocks of {rows}x{cols} on a {p}x{q} grid", rows.len(), cols.len())?;
+        f.write_str(if by_column { " numbered by column" } else { "" })
     }
 }

@@ -380,7 +380,7 @@ impl State {
 }
 
 /// "2 elements (16 bytes)".
-pub(super) fn amount(len: usize, unit: usize) -> String {
+pub(crate) fn amount(len: usize, unit: usize) -> String {
     match unit {
         1 => counted(len, "byte"),
         _ => format!("{} ({})", counted(len / unit, "element"), counted(len, "byte")),

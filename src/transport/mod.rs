@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use engine::{Engine, Setup};
 pub(crate) use ipc::Ipc;
+pub(crate) use matching::amount;
 use progress::Pace;
 
 use crate::device::Region;

@@ -1,0 +1,130 @@
+//! How a buffer is divided among the ranks.
+
+use std::ops::Range;
+
+use crate::device::Region;
+use crate::error::{Result, counted, ensure, error};
+
+/// Which part of a buffer goes to, or comes from, each rank.
+///
+/// A slice of counts converts into one.
+///
+/// ```
+/// use rankweave::Parts;
+///
+/// let packed = Parts::counts(&[2, 0, 3]);
+/// assert_eq!(packed, Parts::displaced(&[2, 0, 3], &[0, 0, 2]));
+/// assert_eq!(packed.range(2), 2..5);
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Parts {
+    /// The parts that are not empty, in order of rank.
+    spans: Vec<(usize, Range<usize>)>,
+    /// How many counts and displacements were given, unless the parts were named one by one.
+    listed: Option<[usize; 2]>,
+    of_rows: bool,
+}
+
+impl Parts {
+    /// One count for each rank. The parts follow each other from the start of the buffer.
+    pub fn counts(counts: &[usize]) -> Self {
+        Self { listed: Some([counts.len(); 2]), ..Self::packed(counts.iter().copied().enumerate()) }
+    }
+
+    /// One count and one displacement for each rank, as in `MPI_Alltoallv`.
+    pub fn displaced(counts: &[usize], displacements: &[usize]) -> Self {
+        let spans = counts.iter().zip(displacements).map(|(&count, &start)| start..start.saturating_add(count));
+        Self { listed: Some([counts.len(), displacements.len()]), ..Self::sparse(spans.enumerate()) }
+    }
+
+    /// A range for each of some ranks, and nothing for the others.
+    pub fn sparse(parts: impl IntoIterator<Item = (usize, Range<usize>)>) -> Self {
+        let mut spans: Vec<_> = parts.into_iter().filter(|(_, span)| span.start != span.end).collect();
+        spans.sort_by_key(|(rank, _)| *rank);
+        Self { spans, listed: None, of_rows: false }
+    }
+
+    /// Parts of these ranks and lengths that follow each other from the start of the buffer.
+    pub(crate) fn packed(counts: impl IntoIterator<Item = (usize, usize)>) -> Self {
+        Self::sparse(counts.into_iter().scan(0usize, |end, (rank, count)| {
+            let start = std::mem::replace(end, end.saturating_add(count));
+            Some((rank, start..*end))
+        }))
+    }
+
+    /// Counts whole rows of a two-dimensional view instead of elements.
+    #[must_use]
+    pub fn of_rows(self) -> Self {
+        Self { of_rows: true, ..self }
+    }
+
+    /// The part of `rank`, which may be empty.
+    pub fn range(&self, rank: usize) -> Range<usize> {
+        let found = self.spans.binary_search_by_key(&rank, |(rank, _)| *rank);
+        found.map_or(0..0, |index| self.spans[index].1.clone())
+    }
+
+    /// The parts that are not empty, in order of rank.
+    pub fn iter(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        self.spans.iter().cloned()
+    }
+
+    /// The elements or rows in all parts together.
+    pub fn total(&self) -> usize {
+        self.spans.iter().fold(0, |total, (_, span)| total.saturating_add(span.len()))
+    }
+
+    /// The parts of `buffer`, whose elements have `size` bytes. `role` is "send" or "receive".
+    pub(crate) fn cut<'a>(&self, buffer: Region<'a>, size: usize, ranks: usize, role: &str) -> Result<Vec<(usize, Region<'a>)>> {
+        if let Some([counts, displacements]) = self.listed {
+            ensure!(counts == ranks, "there are {counts} {role} counts for {}", counted(ranks, "rank"));
+            ensure!(displacements == ranks, "there are {displacements} {role} displacements for {}", counted(ranks, "rank"));
+        }
+        ensure!(self.of_rows || buffer.is_contiguous(), "the {role} buffer has gaps, so its parts must be whole rows: see Parts::of_rows");
+        let [rows, width, _] = buffer.geometry();
+        let (len, noun) = if self.of_rows { (rows, "row") } else { (buffer.len() / size, "element") };
+        if let Some(pair) = self.spans.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            return Err(error!(Invalid, "there are two {role} parts for rank {}", pair[0].0));
+        }
+        let cut = |(rank, span): (usize, Range<usize>)| {
+            ensure!(rank < ranks, "there is a {role} part for rank {rank}, but the ranks are 0 to {}", ranks - 1);
+            ensure!(
+                span.start <= span.end && span.end <= len,
+                "the {role} part for rank {rank} is {noun}s {span:?}, but the buffer has {}",
+                counted(len, noun)
+            );
+            Ok((rank, if self.of_rows { buffer.part(span, 0..width) } else { buffer.bytes(span.start * size..span.end * size) }))
+        };
+        self.iter().map(cut).collect()
+    }
+
+    /// Refuses parts that overlap, as those that are received must not.
+    pub(crate) fn check_apart(&self) -> Result<()> {
+        let mut spans: Vec<_> = self.spans.iter().collect();
+        spans.sort_by_key(|(_, span)| span.start);
+        match spans.windows(2).find(|pair| pair[0].1.end > pair[1].1.start) {
+            Some([(one, first), (other, second)]) => {
+                Err(error!(Invalid, "the receive parts for ranks {one} and {other} overlap: {first:?} and {second:?}"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl From<&Self> for Parts {
+    fn from(parts: &Self) -> Self {
+        parts.clone()
+    }
+}
+
+macro_rules! from_counts {
+    ($([$($extra:tt)*] $Counts:ty),*) => {$(
+        impl<$($extra)*> From<&$Counts> for Parts {
+            fn from(counts: &$Counts) -> Self {
+                Self::counts(counts)
+            }
+        }
+    )*};
+}
+
+from_counts!([] [usize], [] Vec<usize>, [const N: usize] [usize; N]);

@@ -1,0 +1,61 @@
+//! How the host reads and writes a tile that may be on a device: a slab at a time.
+
+use std::ops::Range;
+
+use super::pool::{Allocation, Space};
+use super::region::{Copies, Region};
+use super::{Device, Stream};
+use crate::error::Result;
+
+/// Cuts a matrix into rectangles of at most `limit` elements, in row-major order: whole rows if one
+/// fits, and otherwise parts of a row.
+pub(crate) fn slabs([rows, cols]: [usize; 2], limit: usize) -> impl Iterator<Item = [Range<usize>; 2]> {
+    let width = cols.min(limit).max(1);
+    let height = (limit / width).max(1);
+    let tops = (0..if cols == 0 { 0 } else { rows }).step_by(height);
+    tops.flat_map(move |top| {
+        (0..cols).step_by(width).map(move |left| [top..rows.min(top + height), left..cols.min(left + width)])
+    })
+}
+
+/// Lends the host a slab as plain bytes. Host memory without gaps is lent as it lies.
+pub(crate) struct Staging {
+    buffer: Allocation,
+    stream: Stream,
+}
+
+impl Staging {
+    pub fn new(device: &Device) -> Result<Self> {
+        Ok(Self { buffer: Allocation::new(device, Space::Host, 0)?, stream: device.stream()? })
+    }
+
+    /// Where the host finds the bytes of `slab`, and whether that is a copy.
+    fn place_for<'a>(buffer: &'a mut Allocation, slab: Region<'a>) -> Result<(Region<'a>, bool)> {
+        if slab.is_empty() {
+            return Ok((Region::of(bytemuck::cast_slice::<u128, u8>(&[])), false));
+        } else if !slab.on_device() && slab.is_contiguous() {
+            return Ok((slab, false));
+        } else if buffer.len() < slab.len() {
+            *buffer = Allocation::new(buffer.device(), Space::Host, slab.len())?;
+        }
+        Ok((buffer.region().bytes(0..slab.len()), true))
+    }
+
+    /// The bytes of `slab`, which nothing may be writing.
+    pub fn read<'a>(&'a mut self, slab: Region<'a>) -> Result<&'a [u8]> {
+        let (host, is_copy) = Self::place_for(&mut self.buffer, slab)?;
+        if is_copy {
+            self.stream.scope(|queue| queue.copies(&Copies::one(slab, host)))?;
+        }
+        // SAFETY: it is contiguous host memory, alive for 'a, and no copy into it is under way.
+        Ok(unsafe { std::slice::from_raw_parts(host.address as *const u8, host.len()) })
+    }
+
+    /// Has `fill` write all the bytes of `slab`, which nothing else may be using.
+    pub fn write(&mut self, slab: Region<'_>, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        let (host, is_copy) = Self::place_for(&mut self.buffer, slab)?;
+        // SAFETY: it is contiguous host memory that nothing else is using.
+        fill(unsafe { std::slice::from_raw_parts_mut(host.address as *mut u8, host.len()) })?;
+        if is_copy { self.stream.scope(|queue| queue.copies(&Copies::one(host, slab))) } else { Ok(()) }
+    }
+}
