@@ -60,6 +60,15 @@ impl Error {
         Self { agreed: true, ..self }
     }
 
+    /// Adds what the user could do, if the input is at fault.
+    pub(crate) fn hint(self, hint: &str) -> Self {
+        if self.kind == ErrorKind::Invalid {
+            Self { message: format!("{}; {hint}", self.message), ..self }
+        } else {
+            self
+        }
+    }
+
     /// Puts `place` in front of the message.
     pub(crate) fn within(self, place: impl fmt::Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }

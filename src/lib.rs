@@ -38,17 +38,22 @@ mod element;
 mod error;
 mod gemm;
 mod group;
+mod io;
+mod job;
 mod layout;
 mod matrix;
 mod transport;
 
 pub use collective::{Parts, Routed};
 pub use comm::{Comm, LibraryInfo, Options, RankInfo, Runtime, Topology};
-pub use device::{Backend, Device, DeviceBuffer, DeviceInfo, Event, HostBuffer, Queue, Stream, View, ViewMut};
+pub use device::{
+    Backend, Device, DeviceBuffer, DeviceInfo, Event, HostBuffer, Queue, Stream, View, ViewMut,
+};
 pub use element::{Element, Op, Scalar, ScalarType};
 pub use error::{Error, ErrorKind, Result};
 pub use gemm::Gemm;
 pub use group::Group;
+pub use job::{Job, Overrides, Run, StepReport};
 pub use layout::{Grid, Layout};
 pub use matrix::{DistMatrix, DistView, DistViewMut};
 pub use transport::{Counters, Route, Transport};

@@ -11,7 +11,12 @@ use crate::transport::{Key, Transfer, amount, progress};
 pub(super) type Pieces<'a> = Vec<(usize, Region<'a>)>;
 
 /// Tells each rank what this one has for it, and returns what each has for this one.
-pub(super) async fn announce(comm: &Comm, key: Key, call: &str, sizes: Result<Vec<(usize, usize)>>) -> Result<Vec<(usize, usize)>> {
+pub(super) async fn announce(
+    comm: &Comm,
+    key: Key,
+    call: &str,
+    sizes: Result<Vec<(usize, usize)>>,
+) -> Result<Vec<(usize, usize)>> {
     let ballot = sizes.map(|sizes| Ballot {
         parcels: sizes.into_iter().map(|(peer, size)| (peer, encode(&size))).collect(),
         ..Ballot::default()
@@ -21,7 +26,12 @@ pub(super) async fn announce(comm: &Comm, key: Key, call: &str, sizes: Result<Ve
 }
 
 /// Fails on all ranks unless every part that is sent is expected, with its size.
-pub(super) async fn check_sizes(comm: &Comm, key: Key, unit: usize, pieces: &Result<[Pieces<'_>; 2]>) -> Result<()> {
+pub(super) async fn check_sizes(
+    comm: &Comm,
+    key: Key,
+    unit: usize,
+    pieces: &Result<[Pieces<'_>; 2]>,
+) -> Result<()> {
     let call = format!("all_to_allv({unit}-byte elements)");
     let sizes = |side: usize| -> Result<Vec<_>> {
         let pieces = &pieces.as_ref().map_err(Clone::clone)?[side];
@@ -30,11 +40,21 @@ pub(super) async fn check_sizes(comm: &Comm, key: Key, unit: usize, pieces: &Res
     };
     let coming = announce(comm, key, &call, sizes(1).and(sizes(0))).await?;
     let expected = sizes(1)?;
-    let of = |list: &[(usize, usize)], peer| list.binary_search_by_key(&peer, |entry| entry.0).map_or(0, |at| list[at].1);
-    let odd = coming.iter().chain(&expected).map(|&(peer, _)| peer).find(|&peer| of(&coming, peer) != of(&expected, peer));
+    let of = |list: &[(usize, usize)], peer| {
+        list.binary_search_by_key(&peer, |entry| entry.0).map_or(0, |at| list[at].1)
+    };
+    let odd = coming
+        .iter()
+        .chain(&expected)
+        .map(|&(peer, _)| peer)
+        .find(|&peer| of(&coming, peer) != of(&expected, peer));
     let verdict = odd.map_or(Ok(()), |peer| {
         let [sent, expected] = [&coming, &expected].map(|list| amount(of(list, peer), unit));
-        Err(error!(Invalid, "all_to_allv: rank {peer} sends {sent} to rank {}, which expects {expected}", comm.rank()))
+        Err(error!(
+            Invalid,
+            "all_to_allv: rank {peer} sends {sent} to rank {}, which expects {expected}",
+            comm.rank()
+        ))
     });
     comm.confirm(key, &call, verdict).await
 }
@@ -45,13 +65,18 @@ pub(crate) async fn exchange(comm: &Comm, key: Key, sends: &Pieces<'_>, receives
     let (earlier, later) = sends.split_at(sends.partition_point(|(peer, _)| *peer <= comm.rank()));
     let sends = later.iter().chain(earlier).map(|&(peer, piece)| comm.sending(peer, key, piece));
     let receives = receives.iter().map(|&(peer, piece)| comm.receiving(peer, key, piece));
-    let transfers: Vec<Transfer<'_>> = sends.chain(receives).filter(|transfer| !transfer.region.is_empty()).collect();
+    let transfers: Vec<Transfer<'_>> =
+        sends.chain(receives).filter(|transfer| !transfer.region.is_empty()).collect();
     comm.or_poison(comm.engine().transfer(&transfers).await)
 }
 
 /// Sends the rows that `parts` name, and returns those that arrive, in order of rank, in new device
 /// memory.
-pub(crate) async fn deliver_rows(comm: &Comm, key: Key, rows: Result<(Region<'_>, &Parts)>) -> Result<(Allocation, Parts)> {
+pub(crate) async fn deliver_rows(
+    comm: &Comm,
+    key: Key,
+    rows: Result<(Region<'_>, &Parts)>,
+) -> Result<(Allocation, Parts)> {
     let width = rows.as_ref().map_or(0, |(rows, _)| rows.geometry()[1]);
     let call = format!("all_to_allv(rows of {width} bytes)");
     let cut = rows.and_then(|(rows, parts)| {

@@ -20,7 +20,10 @@ pub(crate) async fn broadcast(comm: &Comm, key: Key, root: usize, data: Region<'
         (0, if me == 0 { (1..size).collect() } else { Vec::new() })
     } else {
         let levels = (me | size.next_power_of_two()).trailing_zeros();
-        (me & me.wrapping_sub(1), (0..levels).rev().map(|level| me + (1 << level)).filter(|&child| child < size).collect())
+        (
+            me & me.wrapping_sub(1),
+            (0..levels).rev().map(|level| me + (1 << level)).filter(|&child| child < size).collect(),
+        )
     };
     if me != 0 {
         comm.engine().transfer(&[comm.receiving(rank_of(parent), key, data)]).await?;
@@ -35,7 +38,8 @@ impl Comm {
         let (key, data) = (self.next_key(), data.into().region());
         let call = format!("broadcast({} bytes from rank {root})", data.len());
         progress::block_on(async {
-            self.confirm(key, &call, self.check_rank("root", root).and(self.device().check_owns(data))).await?;
+            self.confirm(key, &call, self.check_rank("root", root).and(self.device().check_owns(data)))
+                .await?;
             self.or_poison(broadcast(self, key, root, data).await)
         })
     }

@@ -33,7 +33,8 @@ impl Parts {
 
     /// One count and one displacement for each rank, as in `MPI_Alltoallv`.
     pub fn displaced(counts: &[usize], displacements: &[usize]) -> Self {
-        let spans = counts.iter().zip(displacements).map(|(&count, &start)| start..start.saturating_add(count));
+        let spans =
+            counts.iter().zip(displacements).map(|(&count, &start)| start..start.saturating_add(count));
         Self { listed: Some([counts.len(), displacements.len()]), ..Self::sparse(spans.enumerate()) }
     }
 
@@ -75,25 +76,49 @@ impl Parts {
     }
 
     /// The parts of `buffer`, whose elements have `size` bytes. `role` is "send" or "receive".
-    pub(crate) fn cut<'a>(&self, buffer: Region<'a>, size: usize, ranks: usize, role: &str) -> Result<Vec<(usize, Region<'a>)>> {
+    pub(crate) fn cut<'a>(
+        &self,
+        buffer: Region<'a>,
+        size: usize,
+        ranks: usize,
+        role: &str,
+    ) -> Result<Vec<(usize, Region<'a>)>> {
         if let Some([counts, displacements]) = self.listed {
             ensure!(counts == ranks, "there are {counts} {role} counts for {}", counted(ranks, "rank"));
-            ensure!(displacements == ranks, "there are {displacements} {role} displacements for {}", counted(ranks, "rank"));
+            ensure!(
+                displacements == ranks,
+                "there are {displacements} {role} displacements for {}",
+                counted(ranks, "rank")
+            );
         }
-        ensure!(self.of_rows || buffer.is_contiguous(), "the {role} buffer has gaps, so its parts must be whole rows: see Parts::of_rows");
+        ensure!(
+            self.of_rows || buffer.is_contiguous(),
+            "the {role} buffer has gaps, so its parts must be whole rows: see Parts::of_rows"
+        );
         let [rows, width, _] = buffer.geometry();
         let (len, noun) = if self.of_rows { (rows, "row") } else { (buffer.len() / size, "element") };
         if let Some(pair) = self.spans.windows(2).find(|pair| pair[0].0 == pair[1].0) {
             return Err(error!(Invalid, "there are two {role} parts for rank {}", pair[0].0));
         }
         let cut = |(rank, span): (usize, Range<usize>)| {
-            ensure!(rank < ranks, "there is a {role} part for rank {rank}, but the ranks are 0 to {}", ranks - 1);
+            ensure!(
+                rank < ranks,
+                "there is a {role} part for rank {rank}, but the ranks are 0 to {}",
+                ranks - 1
+            );
             ensure!(
                 span.start <= span.end && span.end <= len,
                 "the {role} part for rank {rank} is {noun}s {span:?}, but the buffer has {}",
                 counted(len, noun)
             );
-            Ok((rank, if self.of_rows { buffer.part(span, 0..width) } else { buffer.bytes(span.start * size..span.end * size) }))
+            Ok((
+                rank,
+                if self.of_rows {
+                    buffer.part(span, 0..width)
+                } else {
+                    buffer.bytes(span.start * size..span.end * size)
+                },
+            ))
         };
         self.iter().map(cut).collect()
     }
@@ -103,9 +128,10 @@ impl Parts {
         let mut spans: Vec<_> = self.spans.iter().collect();
         spans.sort_by_key(|(_, span)| span.start);
         match spans.windows(2).find(|pair| pair[0].1.end > pair[1].1.start) {
-            Some([(one, first), (other, second)]) => {
-                Err(error!(Invalid, "the receive parts for ranks {one} and {other} overlap: {first:?} and {second:?}"))
-            }
+            Some([(one, first), (other, second)]) => Err(error!(
+                Invalid,
+                "the receive parts for ranks {one} and {other} overlap: {first:?} and {second:?}"
+            )),
             _ => Ok(()),
         }
     }

@@ -48,19 +48,33 @@ pub(super) fn sort(destinations: &[usize], ranks: usize) -> Result<(Parts, Optio
 fn reorder(device: &Device, rows: Region<'_>, order: &[u64]) -> Result<Allocation> {
     device.check_owns(rows)?;
     let [count, width, _] = rows.geometry();
-    let (order, sorted) = (DeviceBuffer::from_slice(device, order)?, Allocation::new(device, Space::Device, rows.len())?);
-    let uploaded = (!rows.on_device() && !device.is_cpu()).then(|| Allocation::copy_of(device, rows)).transpose()?;
+    let (order, sorted) =
+        (DeviceBuffer::from_slice(device, order)?, Allocation::new(device, Space::Device, rows.len())?);
+    let uploaded =
+        (!rows.on_device() && !device.is_cpu()).then(|| Allocation::copy_of(device, rows)).transpose()?;
     let from = uploaded.as_ref().map_or(rows, |copy| copy.region().shaped(count, width));
     let to = sorted.region().shaped(count, width);
-    device.stream()?.scope(|queue| queue.gather(&Gather { from, to, rows: Some(order.view().region()), cols: None, size: 1 }))?;
+    device.stream()?.scope(|queue| {
+        queue.gather(&Gather { from, to, rows: Some(order.view().region()), cols: None, size: 1 })
+    })?;
     Ok(sorted)
 }
 
 /// Sends each of `rows` to its destination. Returns what arrived, and the parts sent and received.
-pub(crate) async fn route_rows(comm: &Comm, key: Key, rows: Region<'_>, destinations: &[usize]) -> Result<(Allocation, [Parts; 2])> {
+pub(crate) async fn route_rows(
+    comm: &Comm,
+    key: Key,
+    rows: Region<'_>,
+    destinations: &[usize],
+) -> Result<(Allocation, [Parts; 2])> {
     let [count, width, _] = rows.geometry();
     let packed = (|| {
-        ensure!(count == destinations.len(), "there are {} for {}", counted(destinations.len(), "destination"), counted(count, "row"));
+        ensure!(
+            count == destinations.len(),
+            "there are {} for {}",
+            counted(destinations.len(), "destination"),
+            counted(count, "row")
+        );
         let (parts, order) = sort(destinations, comm.size())?;
         Ok((parts, order.map(|order| reorder(comm.device(), rows, &order)).transpose()?))
     })();
@@ -74,7 +88,11 @@ pub(crate) async fn route_rows(comm: &Comm, key: Key, rows: Region<'_>, destinat
 impl Comm {
     /// Sends each row of the view `rows` to the rank that `destinations` names for it. Every rank
     /// must call it, with rows of the same length. The rows are packed on the device.
-    pub fn route_rows<'a, T: Element>(&self, rows: impl Into<View<'a, T>>, destinations: &[usize]) -> Result<Routed<T>> {
+    pub fn route_rows<'a, T: Element>(
+        &self,
+        rows: impl Into<View<'a, T>>,
+        destinations: &[usize],
+    ) -> Result<Routed<T>> {
         let routing = route_rows(self, self.next_key(), rows.into().region(), destinations);
         let (arrived, [_, from]) = progress::block_on(routing)?;
         Ok(Routed { rows: DeviceBuffer::of(arrived), from })

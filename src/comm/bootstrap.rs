@@ -18,7 +18,9 @@ use crate::transport::{Engine, Ipc, Setup, Transport, progress};
 fn gather<T: Serialize + DeserializeOwned>(mpi: &MpiComm, outcome: Result<T>) -> Result<Vec<T>> {
     let outcomes = mpi.all_gather(&outcome)?;
     let everywhere = outcomes.iter().all(Result::is_err);
-    let blame = |rank: usize, error: Error| if everywhere { error } else { error.within(format_args!("rank {rank}")) };
+    let blame = |rank: usize, error: Error| {
+        if everywhere { error } else { error.within(format_args!("rank {rank}")) }
+    };
     let each = outcomes.into_iter().enumerate();
     each.map(|(rank, outcome)| outcome.map_err(|error| blame(rank, error).agreed())).collect()
 }
@@ -40,7 +42,8 @@ pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Top
     if share < 1.0 {
         progress::set_oversubscribed();
     }
-    let from_environment = || std::env::var("RAYON_NUM_THREADS").ok()?.parse().ok().filter(|&threads| threads > 0);
+    let from_environment =
+        || std::env::var("RAYON_NUM_THREADS").ok()?.parse().ok().filter(|&threads| threads > 0);
     let threads = options.threads.or_else(from_environment).unwrap_or(share as usize).max(1);
     let (device, fallback) = open_device(mpi, options.backend, host.rank(), threads)?;
     // This exchange also keeps any rank from measuring free memory before all have their contexts.
@@ -70,17 +73,26 @@ pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Top
         all_aware &= aware;
     }
     let transport = options.transport;
-    let mut topology =
-        Topology { ranks, ipc_obstacles, transport, nccl_obstacle: None, mpi_takes_device_memory: all_aware, fallback };
+    let mut topology = Topology {
+        ranks,
+        ipc_obstacles,
+        transport,
+        nccl_obstacle: None,
+        mpi_takes_device_memory: all_aware,
+        fallback,
+    };
 
     if transport == Transport::Ipc
-        && let Some(obstacle) = topology.ipc_obstacles.iter().find_map(|node| node.host.as_ref().or(node.device.as_ref()))
+        && let Some(obstacle) =
+            topology.ipc_obstacles.iter().find_map(|node| node.host.as_ref().or(node.device.as_ref()))
     {
         return Err(error!(Unavailable, "transport = \"ipc\" cannot be used: {obstacle}").agreed());
     }
     let nccl = match start_nccl(mpi, &topology, &device) {
         Ok(nccl) => Some(nccl),
-        Err(obstacle) if transport == Transport::Nccl => return Err(obstacle.within("transport = \"nccl\" cannot be used").agreed()),
+        Err(obstacle) if transport == Transport::Nccl => {
+            return Err(obstacle.within("transport = \"nccl\" cannot be used").agreed());
+        }
         Err(obstacle) => {
             topology.nccl_obstacle = Some(obstacle.to_string());
             None
@@ -97,12 +109,21 @@ pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Top
         limits: options.limits,
         device,
     };
-    log::info!("{:?}, {threads} threads, {} of device memory", setup.device, crate::error::bytes(device_memory));
+    log::info!(
+        "{:?}, {threads} threads, {} of device memory",
+        setup.device,
+        crate::error::bytes(device_memory)
+    );
     Ok((Engine::new(mpi, setup, ipc, nccl)?, topology))
 }
 
 /// The device, and why `auto` fell back to the CPU if it did.
-fn open_device(mpi: &MpiComm, backend: Backend, local_rank: usize, threads: usize) -> Result<(Device, Option<String>)> {
+fn open_device(
+    mpi: &MpiComm,
+    backend: Backend,
+    local_rank: usize,
+    threads: usize,
+) -> Result<(Device, Option<String>)> {
     let open = |backend| agree(mpi, Device::open(backend, local_rank, threads));
     match backend {
         Backend::Auto => match open(Backend::Cuda) {
@@ -118,7 +139,13 @@ fn open_device(mpi: &MpiComm, backend: Backend, local_rank: usize, threads: usiz
 
 /// Tries IPC between all ranks of a node: containers, control groups and GPUs without peer access
 /// each forbid it in their own way, and trying is the one test that covers them all.
-fn probe_ipc(node: &MpiComm, neighbours: &[usize], ipc: &mut Ipc, device: &Device, with_device: bool) -> Result<IpcObstacles> {
+fn probe_ipc(
+    node: &MpiComm,
+    neighbours: &[usize],
+    ipc: &mut Ipc,
+    device: &Device,
+    with_device: bool,
+) -> Result<IpcObstacles> {
     if node.size() == 1 {
         return Ok(IpcObstacles::default());
     }
@@ -127,7 +154,9 @@ fn probe_ipc(node: &MpiComm, neighbours: &[usize], ipc: &mut Ipc, device: &Devic
     let export = sample.as_ref().and_then(|sample| sample.region().block()?.export().copied());
     let offers = node.all_gather(&(ipc.name(), export))?;
     let mut found = IpcObstacles::default();
-    for (&peer, (name, export)) in neighbours.iter().zip(offers).filter(|&(&peer, _)| peer != neighbours[node.rank()]) {
+    for (&peer, (name, export)) in
+        neighbours.iter().zip(offers).filter(|&(&peer, _)| peer != neighbours[node.rank()])
+    {
         let Some(name) = name else {
             found.host = Some(format!("rank {peer} cannot make shared memory"));
             break;
@@ -136,10 +165,14 @@ fn probe_ipc(node: &MpiComm, neighbours: &[usize], ipc: &mut Ipc, device: &Devic
         found.host = found.host.or_else(|| ipc.probe(name, None).err().map(|error| error.to_string()));
         if with_device && found.device.is_none() {
             let export = export.ok_or_else(|| error!(Unavailable, "rank {peer} cannot export device memory"));
-            found.device = export.and_then(|export| ipc.probe(name, Some(&export))).err().map(|error| error.to_string());
+            found.device =
+                export.and_then(|export| ipc.probe(name, Some(&export))).err().map(|error| error.to_string());
         }
     }
-    let merge = |a: IpcObstacles, b: IpcObstacles| IpcObstacles { host: a.host.or(b.host), device: a.device.or(b.device) };
+    let merge = |a: IpcObstacles, b: IpcObstacles| IpcObstacles {
+        host: a.host.or(b.host),
+        device: a.device.or(b.device),
+    };
     Ok(node.all_gather(&found)?.into_iter().fold(IpcObstacles::default(), merge))
 }
 

@@ -9,8 +9,8 @@ mod vote;
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -62,7 +62,15 @@ impl Comm {
     }
 
     fn of(mpi: MpiComm, members: Vec<usize>, context: u64, family: Arc<Family>) -> Self {
-        Self(Arc::new(Inner { grids: Mutex::default(), members, routes: OnceLock::new(), context, collective_calls: 0.into(), family, mpi }))
+        Self(Arc::new(Inner {
+            grids: Mutex::default(),
+            members,
+            routes: OnceLock::new(),
+            context,
+            collective_calls: 0.into(),
+            family,
+            mpi,
+        }))
     }
 
     /// This process's number, from 0.
@@ -100,7 +108,8 @@ impl Comm {
     /// Every rank must call it.
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
         // The first member's offer is unique in the family, and becomes the new context.
-        let offer = self.0.family.splits.fetch_add(1, Ordering::Relaxed) << 32 | self.member(self.rank()) as u64;
+        let offer =
+            self.0.family.splits.fetch_add(1, Ordering::Relaxed) << 32 | self.member(self.rank()) as u64;
         let all = self.share("split", Ok(Some((color, key, offer))))?;
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank].0 == color).collect();
         ranks.sort_by_key(|&rank| all[rank].1);
@@ -125,7 +134,12 @@ impl Comm {
 
     pub(crate) fn check_layout(&self, layout: &Layout) -> Result<()> {
         let ([rows, cols], _) = layout.arrangement();
-        ensure!(layout.ranks() == self.size(), "a {rows}x{cols} grid needs {} ranks, and there are {}", layout.ranks(), self.size());
+        ensure!(
+            layout.ranks() == self.size(),
+            "a {rows}x{cols} grid needs {} ranks, and there are {}",
+            layout.ranks(),
+            self.size()
+        );
         Ok(())
     }
 
@@ -158,11 +172,11 @@ impl Comm {
     /// The routes between the pairs of these ranks. It is the same on all of them.
     pub(crate) fn routes(&self) -> &BTreeSet<Route> {
         self.0.routes.get_or_init(|| {
-        // A pair's route depends only on the nodes, so it is enough to look along a chain of ranks
-        // in which those of a node stand together.
-        let mut chain = self.0.members.clone();
-        chain.sort_by_key(|&member| self.topology().ranks()[member].node);
-        chain.windows(2).map(|pair| self.topology().route(pair[0], pair[1])).collect()
+            // A pair's route depends only on the nodes, so it is enough to look along a chain of ranks
+            // in which those of a node stand together.
+            let mut chain = self.0.members.clone();
+            chain.sort_by_key(|&member| self.topology().ranks()[member].node);
+            chain.windows(2).map(|pair| self.topology().route(pair[0], pair[1])).collect()
         })
     }
 

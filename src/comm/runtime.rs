@@ -3,7 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use mpi::raw::AsRaw;
 use mpi::topology::Communicator;
 
 use super::{Comm, LibraryInfo, Options};

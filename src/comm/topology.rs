@@ -93,12 +93,17 @@ impl Topology {
     /// Why [`route`](Self::route) is what it is.
     pub fn reason(&self, a: usize, b: usize) -> String {
         let no_ipc = self.ipc_obstacle(a, b).unwrap_or_default();
-        let no_nccl = self.nccl_obstacle.as_deref().filter(|_| self.transport != Transport::Mpi && self.backend() != Backend::Cpu);
+        let no_nccl = self
+            .nccl_obstacle
+            .as_deref()
+            .filter(|_| self.transport != Transport::Mpi && self.backend() != Backend::Cpu);
         let neither = no_nccl.map_or(no_ipc.into(), |no_nccl| format!("{no_ipc}; {no_nccl}"));
         match self.route(a, b) {
             Route::Local => "one rank".into(),
             Route::Ipc => "one node, and each can map the other's memory".into(),
-            Route::Nccl if self.shares_a_device() => format!("{no_ipc}; ranks share a GPU, so NCCL uses its sockets"),
+            Route::Nccl if self.shares_a_device() => {
+                format!("{no_ipc}; ranks share a GPU, so NCCL uses its sockets")
+            }
             Route::Nccl => format!("{no_ipc}; each rank has its own GPU"),
             Route::Mpi if self.backend() == Backend::Cpu => neither,
             Route::Mpi => format!("{neither}; MPI takes device pointers"),
@@ -116,7 +121,9 @@ impl Topology {
     }
 
     pub(super) fn shares_host_memory(&self, a: usize, b: usize) -> bool {
-        self.transport != Transport::Mpi && self.ranks[a].node == self.ranks[b].node && self.ipc_obstacles[a].host.is_none()
+        self.transport != Transport::Mpi
+            && self.ranks[a].node == self.ranks[b].node
+            && self.ipc_obstacles[a].host.is_none()
     }
 
     pub(super) fn is_one_node(&self) -> bool {

@@ -67,7 +67,10 @@ impl Knowledge {
             Some((rank, fault)) if self.any_healthy => fault.within(format_args!("rank {rank}")),
             Some((_, fault)) => fault,
             None if one == other => return Ok(()),
-            None => error!(Invalid, "the ranks disagree: rank {rank} calls {one}, but rank {other_rank} calls {other}"),
+            None => error!(
+                Invalid,
+                "the ranks disagree: rank {rank} calls {one}, but rank {other_rank} calls {other}"
+            ),
         };
         Err(error.agreed())
     }
@@ -87,7 +90,8 @@ impl Comm {
     pub(crate) async fn vote(&self, key: Key, call: &str, ballot: Result<Ballot>) -> Result<Ballot> {
         let (me, size) = (self.rank(), self.size());
         self.engine().check_usable()?;
-        let (ballot, fault) = ballot.map_or_else(|fault| (Ballot::default(), Some((me, fault))), |ballot| (ballot, None));
+        let (ballot, fault) =
+            ballot.map_or_else(|fault| (Ballot::default(), Some((me, fault))), |ballot| (ballot, None));
         let mut known = Knowledge {
             calls: [(call.into(), me), (call.into(), me)],
             any_healthy: fault.is_none(),
@@ -95,24 +99,32 @@ impl Comm {
             least: ballot.least,
             notices: ballot.notice.map(|notice| (me, notice)).into_iter().collect(),
         };
-        let mut parcels: Vec<_> = ballot.parcels.into_iter().map(|(to, bytes)| Parcel { from: me, to, bytes }).collect();
+        let mut parcels: Vec<_> =
+            ballot.parcels.into_iter().map(|(to, bytes)| Parcel { from: me, to, bytes }).collect();
         for distance in (0..usize::BITS).map(|round| 1 << round).take_while(|&distance| distance < size) {
-            let onward: Vec<_> = parcels.extract_if(.., |parcel| ((parcel.to + size - me) % size) & distance != 0).collect();
+            let onward: Vec<_> =
+                parcels.extract_if(.., |parcel| ((parcel.to + size - me) % size) & distance != 0).collect();
             self.engine().tell(self.member((me + distance) % size), key, encode(&(&known, onward)))?;
-            let note = self.engine().hear(self.member((me + size - distance) % size), key, || format!("join {call}")).await?;
+            let note = self
+                .engine()
+                .hear(self.member((me + size - distance) % size), key, || format!("join {call}"))
+                .await?;
             let (heard, arrived): (Knowledge, Vec<Parcel>) = decode(&note)?;
             known.merge(heard);
             parcels.extend(arrived);
         }
         known.verdict()?;
-        let mut parcels: Vec<_> = parcels.into_iter().map(|parcel| (parcel.from, parcel.bytes)).chain(known.notices).collect();
+        let mut parcels: Vec<_> =
+            parcels.into_iter().map(|parcel| (parcel.from, parcel.bytes)).chain(known.notices).collect();
         parcels.sort_by_key(|(from, _)| *from);
         Ok(Ballot { least: known.least, parcels, notice: None })
     }
 
     /// `outcome`, unless some rank has an error or makes another call.
     pub(crate) async fn confirm<T>(&self, key: Key, call: &str, outcome: Result<T>) -> Result<T> {
-        self.vote(key, call, outcome.as_ref().map(|_| Ballot::default()).map_err(Clone::clone)).await.and(outcome)
+        self.vote(key, call, outcome.as_ref().map(|_| Ballot::default()).map_err(Clone::clone))
+            .await
+            .and(outcome)
     }
 
     /// A blocking [`confirm`](Self::confirm) that is a collective call of its own.
@@ -122,14 +134,22 @@ impl Comm {
     }
 
     /// The values of the ranks that have one, in order of rank. For small values.
-    pub(crate) fn share<T: Serialize + DeserializeOwned>(&self, call: &str, value: Result<Option<T>>) -> Result<Vec<T>> {
+    pub(crate) fn share<T: Serialize + DeserializeOwned>(
+        &self,
+        call: &str,
+        value: Result<Option<T>>,
+    ) -> Result<Vec<T>> {
         let ballot = value.map(|value| Ballot { notice: value.as_ref().map(encode), ..Ballot::default() });
         let ballot = progress::block_on(self.vote(self.next_key(), call, ballot))?;
         ballot.parcels.iter().map(|(_, bytes)| decode(bytes)).collect()
     }
 
     /// Has rank 0 do `work`, and gives every rank the outcome.
-    pub(crate) fn on_first<T: Serialize + DeserializeOwned>(&self, call: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(crate) fn on_first<T: Serialize + DeserializeOwned>(
+        &self,
+        call: &str,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let mut outcomes = self.share(call, Ok((self.rank() == 0).then(work)))?;
         outcomes.swap_remove(0).map_err(Error::agreed)
     }

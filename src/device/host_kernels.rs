@@ -50,7 +50,9 @@ pub(super) unsafe fn gather(&Gather { from, to, rows, cols, size }: &Gather<'_>)
             let (source, target) = (row(&from, pick(rows, i)), row(&to, i));
             for j in 0..to.width / size {
                 // SAFETY: see the module's contract; the lists' entries are in range.
-                unsafe { source.add(pick(cols, j) * size).copy_to_nonoverlapping(target.add(j * size), size) };
+                unsafe {
+                    source.add(pick(cols, j) * size).copy_to_nonoverlapping(target.add(j * size), size)
+                };
             }
         }
     };

@@ -109,7 +109,9 @@ impl HostQueue {
             if !self.has_thread {
                 let line = self.line.clone();
                 let thread = std::thread::Builder::new().name("rankweave-stream".into());
-                thread.spawn(move || line.serve()).map_err(|cause| error!(Internal, "cannot start a thread: {cause}"))?;
+                thread
+                    .spawn(move || line.serve())
+                    .map_err(|cause| error!(Internal, "cannot start a thread: {cause}"))?;
                 self.has_thread = true;
             }
         }
@@ -145,7 +147,8 @@ impl RawQueue for HostQueue {
 
     unsafe fn gather(&mut self, &Gather { from, to, rows, cols, size }: &Gather<'_>) -> Result<()> {
         let keep = |region| unsafe { self.keep(region) };
-        let gather = Gather { from: keep(from), to: keep(to), rows: rows.map(keep), cols: cols.map(keep), size };
+        let gather =
+            Gather { from: keep(from), to: keep(to), rows: rows.map(keep), cols: cols.map(keep), size };
         self.submit(false, move || unsafe { kernels::gather(&gather) })
     }
 

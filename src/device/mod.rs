@@ -29,8 +29,8 @@ pub(crate) use pool::{Allocation, Export, Space, freed_blocks};
 pub(crate) use region::{Copies, Place, Region};
 pub(crate) use shared::{ArenaName, HostMemory, PeerArena};
 pub(crate) use staging::{Staging, slabs};
-pub(crate) use view::bounded;
 pub use stream::{Event, Queue, Stream};
+pub(crate) use view::bounded;
 pub use view::{View, ViewMut};
 
 use crate::error::{Result, error};
@@ -109,7 +109,10 @@ impl Device {
         Ok(Self(Arc::new(Inner {
             queues: Mutex::default(),
             host_pool: Mutex::new(Pool::new(isize::MAX as usize / 2, IDLE_LIMITS[0])),
-            device_pool: Mutex::new(Pool::new(driver.free_memory()?.min(isize::MAX as usize / 2), idle_limit)),
+            device_pool: Mutex::new(Pool::new(
+                driver.free_memory()?.min(isize::MAX as usize / 2),
+                idle_limit,
+            )),
             driver,
             threads,
             info,

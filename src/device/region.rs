@@ -68,10 +68,6 @@ impl<'a> Region<'a> {
         self.address
     }
 
-    pub fn place(&self) -> Place {
-        self.place
-    }
-
     pub fn on_device(&self) -> bool {
         self.place == Place::Device
     }
@@ -145,8 +141,12 @@ impl<'a> Region<'a> {
         let same = self.place == next.place && self.origin == next.origin;
         let adjacent = self.address + self.len() == next.address;
         let len = self.len() + next.len();
-        (same && adjacent && self.is_contiguous() && next.is_contiguous())
-            .then_some(Self { rows: 1, width: len, pitch: len, ..self })
+        (same && adjacent && self.is_contiguous() && next.is_contiguous()).then_some(Self {
+            rows: 1,
+            width: len,
+            pitch: len,
+            ..self
+        })
     }
 }
 

@@ -51,9 +51,10 @@ impl HostMemory {
     pub fn new(len: usize) -> Result<Self> {
         let len = len.max(1);
         // Unlike a sparse file, a private mapping is checked against the memory there is.
-        let private = MmapOptions::new().len(len).map_anon().map_err(|cause| {
-            error!(OutOfMemory, "cannot allocate {} of host memory: {cause}", bytes(len))
-        })?;
+        let private = MmapOptions::new()
+            .len(len)
+            .map_anon()
+            .map_err(|cause| error!(OutOfMemory, "cannot allocate {} of host memory: {cause}", bytes(len)))?;
         Ok(Self::shareable(len).unwrap_or_else(|| Self { map: private.into(), offset: None }))
     }
 

@@ -29,7 +29,10 @@ impl Check {
         let [m, n] = if m == 0 || n == 0 { [0, 0] } else { [m, n] };
         let x: Vec<Complex64> = (0..n as u64).map(|index| uniform(SEED, index).into()).collect();
         let operand = |name: &str, tile: &Tile<'_>, op, x: &[Complex64]| match apply(scalar, tile, op, x)? {
-            (_, norm) if norm.is_nan() => Err(error!(Invalid, "{name} holds NaN or infinity, so the product cannot be verified").agreed()),
+            (_, norm) if norm.is_nan() => {
+                Err(error!(Invalid, "{name} holds NaN or infinity, so the product cannot be verified")
+                    .agreed())
+            }
             applied => Ok(applied),
         };
         let (mut expected, mut scale) = (vec![Complex64::ZERO; m], 0.0);
@@ -60,7 +63,10 @@ impl Check {
 
     fn judge(&self, mut found: Vec<Complex64>, size: f64) -> Result<f64> {
         if size.is_nan() {
-            return Err(error!(Verification, "the result holds NaN or infinity; it may have overflowed {}", self.scalar));
+            return Err(error!(
+                Verification,
+                "the result holds NaN or infinity; it may have overflowed {}", self.scalar
+            ));
         }
         found.iter_mut().zip(&self.expected).for_each(|(found, expected)| *found -= expected);
         let (distance, [m, n, k]) = (norm(&found), [found.len(), self.x.len(), self.k].map(|len| len as f64));
@@ -76,7 +82,10 @@ impl Check {
             return Ok(distance / scale);
         }
         let (residual, limit) = (distance / scale, tolerance / scale);
-        Err(error!(Verification, "the result is wrong: its residual is {residual:.2e}, and rounding explains {limit:.2e}"))
+        Err(error!(
+            Verification,
+            "the result is wrong: its residual is {residual:.2e}, and rounding explains {limit:.2e}"
+        ))
     }
 }
 
@@ -86,7 +95,10 @@ fn norm<T: Scalar>(values: &[T]) -> f64 {
     if (1e-280..1e280).contains(&squares) || squares.is_nan() {
         return squares.sqrt();
     }
-    let largest = values.iter().map(|value| value.widen()).fold(f64::MIN_POSITIVE, |max, z| max.max(z.re.abs()).max(z.im.abs()));
+    let largest = values
+        .iter()
+        .map(|value| value.widen())
+        .fold(f64::MIN_POSITIVE, |max, z| max.max(z.re.abs()).max(z.im.abs()));
     largest * values.iter().map(|value| (value.widen() / largest).norm_sqr()).sum::<f64>().sqrt()
 }
 
@@ -103,9 +115,9 @@ fn apply(scalar: ScalarType, tile: &Tile<'_>, op: Op, x: &[Complex64]) -> Result
         let (rows, cols) = (tile.global(0, rows), tile.global(1, cols));
         let (from, to) = if op == Op::N { (cols, rows) } else { (rows, cols) };
         let x: Vec<_> = from.into_iter().map(|index| x[index]).collect();
-        let (sums, size) = comm.device().threads().install(|| {
-            with_scalar!(scalar, T => apply_slab::<T>(bytemuck::cast_slice(bytes), op, &x, to.len()))
-        });
+        let (sums, size) = comm.device().threads().install(
+            || with_scalar!(scalar, T => apply_slab::<T>(bytemuck::cast_slice(bytes), op, &x, to.len())),
+        );
         to.into_iter().zip(sums).for_each(|(index, sum)| y[index] += sum);
         own = join(own, size);
         Ok(())
@@ -125,7 +137,8 @@ fn apply_slab<T: Scalar>(slab: &[T], op: Op, x: &[Complex64], len: usize) -> (Ve
     };
     let size = slab.par_chunks(1 << 14).map(norm).reduce(|| 0.0, join);
     if op == Op::N {
-        let dot = |row: &[T]| row.iter().zip(x).map(|(&value, &factor)| times(value, factor)).sum::<Complex64>();
+        let dot =
+            |row: &[T]| row.iter().zip(x).map(|(&value, &factor)| times(value, factor)).sum::<Complex64>();
         return (slab.par_chunks(x.len()).map(dot).collect(), size);
     }
     let mut sums = vec![Complex64::ZERO; len];
@@ -155,7 +168,13 @@ mod tests {
     #[test]
     fn a_small_error_or_a_nan_fails() {
         let expected: Vec<Complex64> = (0..100).map(|index| uniform(1, index).into()).collect();
-        let check = Check { scalar: ScalarType::F64, x: expected.clone(), expected: expected.clone(), scale: 300.0, k: 100 };
+        let check = Check {
+            scalar: ScalarType::F64,
+            x: expected.clone(),
+            expected: expected.clone(),
+            scale: 300.0,
+            k: 100,
+        };
         let verdict = |error: f64, size| {
             let mut found = expected.clone();
             found[17] += error;

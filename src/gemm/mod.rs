@@ -45,7 +45,8 @@ impl<T: Scalar> Default for Gemm<T> {
 impl<T: Scalar> Gemm<T> {
     /// C = A B.
     pub fn new() -> Self {
-        let product = Product { scalar: T::TYPE, alpha: 1.0.into(), beta: 0.0.into(), ops: [Op::N; 2], panel: None };
+        let product =
+            Product { scalar: T::TYPE, alpha: 1.0.into(), beta: 0.0.into(), ops: [Op::N; 2], panel: None };
         Self { product, scalar: std::marker::PhantomData }
     }
 
@@ -128,7 +129,10 @@ impl Product {
     /// m, n and k, given the shapes of A and B as they are stored.
     pub fn dimensions(&self, a: [usize; 2], b: [usize; 2]) -> Result<[usize; 3]> {
         let ([m, k], [inner, n]) = (self.ops[0].shape(a), self.ops[1].shape(b));
-        ensure!(k == inner, "op(A) is {m}x{k} and op(B) is {inner}x{n}: the inner sizes {k} and {inner} differ");
+        ensure!(
+            k == inner,
+            "op(A) is {m}x{k} and op(B) is {inner}x{n}: the inner sizes {k} and {inner} differ"
+        );
         Ok([m, n, k])
     }
 
@@ -183,7 +187,10 @@ impl Product {
         let needed = self.least_workspace(&a.layout, &b.layout, &c.layout);
         if needed > available {
             let (needed, available) = (bytes(needed), bytes(available));
-            let refusal = error!(OutOfMemory, "the product needs {needed} of device memory on a rank besides its operands, and {available} is available");
+            let refusal = error!(
+                OutOfMemory,
+                "the product needs {needed} of device memory on a rank besides its operands, and {available} is available"
+            );
             return Err(refusal.agreed());
         }
         let mut line_up = |index, operand: &Tile<'_>| {
@@ -192,7 +199,8 @@ impl Product {
             Some(redistribute(operand, &layout))
         };
         let moved = [line_up(0, a).transpose()?, line_up(1, b).transpose()?];
-        let [a, b] = [(&moved[0], a), (&moved[1], b)].map(|(moved, own)| moved.as_ref().map_or(own.clone(), |moved| moved.borrow()));
+        let [a, b] = [(&moved[0], a), (&moved[1], b)]
+            .map(|(moved, own)| moved.as_ref().map_or(own.clone(), |moved| moved.borrow()));
         summa::multiply(self, Schedule::choose(self, c, k, available), [&a, &b], c)
     }
 }

@@ -23,18 +23,31 @@ use crate::layout::Layout;
 use crate::matrix::Tile;
 use crate::transport::{Key, progress};
 
-pub(super) fn multiply(product: &Product, schedule: Schedule, operands: [&Tile<'_>; 2], c: &Tile<'_>) -> Result<()> {
+pub(super) fn multiply(
+    product: &Product,
+    schedule: Schedule,
+    operands: [&Tile<'_>; 2],
+    c: &Tile<'_>,
+) -> Result<()> {
     let lines = c.comm.row_and_column(&c.layout)?;
     // Which dimension of each operand, as it is stored, is k.
     let inner = [0, 1].map(|index| if product.ops[index] == Op::N { 1 - index } else { index });
     let panels = panels([0, 1].map(|index| operands[index].layout.axis(inner[index])), schedule.width);
     log::debug!("SUMMA: {} panels of up to {}, {} slots", panels.len(), schedule.width, schedule.slots);
-    let side = |index: usize| Side::new(index, operands[index], inner[index], &lines[index], &panels, schedule.slots);
+    let side = |index: usize| {
+        Side::new(index, operands[index], inner[index], &lines[index], &panels, schedule.slots)
+    };
     let sides = c.comm.agree_on("gemm", side(0).and_then(|a| Ok([a, side(1)?])))?;
     c.comm.or_poison(progress::block_on(summa(product, &panels, schedule.slots, &sides, c)))
 }
 
-async fn summa(product: &Product, panels: &[Panel], slots: usize, [a, b]: &[Side<'_>; 2], c: &Tile<'_>) -> Result<()> {
+async fn summa(
+    product: &Product,
+    panels: &[Panel],
+    slots: usize,
+    [a, b]: &[Side<'_>; 2],
+    c: &Tile<'_>,
+) -> Result<()> {
     let mut stream = c.comm.device().stream()?;
     let mut queue = stream.queue();
     let mut last_read: Vec<Option<Event>> = vec![None; slots];
@@ -52,7 +65,14 @@ async fn summa(product: &Product, panels: &[Panel], slots: usize, [a, b]: &[Side
         let (a, b) = arriving.next().await.expect("this panel has been requested")?;
         let beta = if index == 0 { product.beta } else { 1.0.into() };
         let (a, b) = ((a, product.ops[0]), (b, product.ops[1]));
-        queue.local_gemm(&LocalGemm { scalar: product.scalar, alpha: product.alpha, a, b, beta, c: c.region })?;
+        queue.local_gemm(&LocalGemm {
+            scalar: product.scalar,
+            alpha: product.alpha,
+            a,
+            b,
+            beta,
+            c: c.region,
+        })?;
         last_read[index % slots] = Some(queue.record()?);
     }
     progress::until_true(|| queue.is_idle()).await
@@ -62,7 +82,8 @@ async fn summa(product: &Product, panels: &[Panel], slots: usize, [a, b]: &[Side
 pub(super) fn scale(product: &Product, c: &Tile<'_>) -> Result<()> {
     let [rows, cols] = c.shape();
     let (a, b) = ((c.region.part(0..rows, 0..0), Op::N), (c.region.cells([0..0, 0..cols], c.size), Op::N));
-    let gemm = LocalGemm { scalar: product.scalar, alpha: product.alpha, a, b, beta: product.beta, c: c.region };
+    let gemm =
+        LocalGemm { scalar: product.scalar, alpha: product.alpha, a, b, beta: product.beta, c: c.region };
     c.comm.device().stream()?.scope(|queue| queue.local_gemm(&gemm))
 }
 
@@ -92,7 +113,9 @@ impl Schedule {
 
     /// The most bytes that the slots take on a rank.
     pub fn memory(self, c: &Layout, size: usize) -> usize {
-        let slot = |outer: usize| outer.saturating_mul(self.width).saturating_mul(size).saturating_add(255) / 256 * 256;
+        let slot = |outer: usize| {
+            outer.saturating_mul(self.width).saturating_mul(size).saturating_add(255) / 256 * 256
+        };
         let [a, b] = c.max_tile_shape().map(slot);
         if c.ranks() == 1 { 0 } else { a.saturating_add(b).saturating_mul(self.slots) }
     }
@@ -110,11 +133,20 @@ struct Side<'a> {
 }
 
 impl<'a> Side<'a> {
-    fn new(index: usize, tile: &'a Tile<'a>, inner: usize, line: &'a Comm, panels: &[Panel], slots: usize) -> Result<Self> {
+    fn new(
+        index: usize,
+        tile: &'a Tile<'a>,
+        inner: usize,
+        line: &'a Comm,
+        panels: &[Panel],
+        slots: usize,
+    ) -> Result<Self> {
         let mut side = Self { index, tile, inner, line, slots: Vec::new() };
         for slot in 0..slots {
-            let stored = panels.iter().skip(slot).step_by(slots).filter(|panel| side.in_place(panel).is_none());
-            let len = stored.map(|panel| panel.width).max().unwrap_or(0) * tile.shape()[1 - inner] * tile.size;
+            let stored =
+                panels.iter().skip(slot).step_by(slots).filter(|panel| side.in_place(panel).is_none());
+            let len =
+                stored.map(|panel| panel.width).max().unwrap_or(0) * tile.shape()[1 - inner] * tile.size;
             side.slots.push(Allocation::new(line.device(), Space::Device, len)?);
         }
         Ok(side)
@@ -128,7 +160,10 @@ impl<'a> Side<'a> {
 
     /// The panel where it lies in this rank's tile, if it can be sent and multiplied from there.
     fn in_place(&self, panel: &Panel) -> Option<Region<'a>> {
-        let ([range], true) = (&panel.local[self.index][..], panel.owners[self.index] == self.line.rank()) else { return None };
+        let ([range], true) = (&panel.local[self.index][..], panel.owners[self.index] == self.line.rank())
+        else {
+            return None;
+        };
         let strip = self.strip(self.tile.region, range.clone());
         // The other routes would pack a strided panel again for each peer.
         (strip.is_contiguous() || self.line.is_all_ipc()).then_some(strip)

@@ -146,9 +146,7 @@ impl Axis {
     /// The indices `range`, renumbered from 0, with the owners they have here.
     pub fn slice(&self, range: Range<usize>) -> Self {
         let deal = match &self.deal {
-            Deal::Cyclic { block, skipped } => {
-                Deal::Cyclic { block: *block, skipped: skipped + range.start }
-            }
+            Deal::Cyclic { block, skipped } => Deal::Cyclic { block: *block, skipped: skipped + range.start },
             Deal::Ranges { bounds } => {
                 let clip = |&bound: &usize| bound.clamp(range.start, range.end) - range.start;
                 Deal::Ranges { bounds: bounds.iter().map(clip).collect() }

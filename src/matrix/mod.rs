@@ -43,7 +43,8 @@ pub struct DistMatrix<T> {
 impl<T: Element> DistMatrix<T> {
     fn make(comm: &Comm, layout: &Layout, fill: impl FnOnce(Tile<'_>) -> Result<()>) -> Result<Self> {
         const { assert!(size_of::<T>() > 0 && align_of::<T>() <= 16, "unsuitable element type") };
-        let tile = OwnedTile::new(comm, layout, size_of::<T>()).and_then(|tile| fill(tile.borrow()).map(|()| tile));
+        let tile =
+            OwnedTile::new(comm, layout, size_of::<T>()).and_then(|tile| fill(tile.borrow()).map(|()| tile));
         let call = format!("DistMatrix({layout}, {}-byte elements)", size_of::<T>());
         Ok(Self { tile: comm.agree_on(&call, tile)?, element: std::marker::PhantomData })
     }

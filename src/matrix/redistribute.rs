@@ -70,9 +70,12 @@ impl<'a> Sorted<'a> {
 
     /// The rectangle of each rank of `other` that has one, in order of rank.
     fn rectangles(&self, other: &Layout) -> Vec<(usize, Region<'_>)> {
-        let used = |dim: usize| self.spans[dim].iter().cloned().enumerate().filter(|(_, span)| !span.is_empty());
+        let used =
+            |dim: usize| self.spans[dim].iter().cloned().enumerate().filter(|(_, span)| !span.is_empty());
         let crossed = used(0).flat_map(|row| used(1).map(move |col| (row.clone(), col)));
-        let rectangle = |((i, rows), (j, cols))| (other.rank_at([i, j]), self.region().cells([rows, cols], self.tile.size));
+        let rectangle = |((i, rows), (j, cols))| {
+            (other.rank_at([i, j]), self.region().cells([rows, cols], self.tile.size))
+        };
         let mut rectangles: Vec<_> = crossed.map(rectangle).collect();
         rectangles.sort_by_key(|(rank, _)| *rank);
         rectangles

@@ -72,13 +72,19 @@ impl Tile<'_> {
     /// Shows `visit` the tile a slab at a time: its local rows and columns, and its bytes.
     pub fn read_slabs(&self, mut visit: impl FnMut([Range<usize>; 2], &[u8]) -> Result<()>) -> Result<()> {
         let mut staging = Staging::new(self.comm.device())?;
-        self.slabs().try_for_each(|slab| visit(slab.clone(), staging.read(self.region.cells(slab, self.size))?))
+        self.slabs()
+            .try_for_each(|slab| visit(slab.clone(), staging.read(self.region.cells(slab, self.size))?))
     }
 
     /// Has `fill` write the tile a slab at a time.
-    pub fn write_slabs(&self, mut fill: impl FnMut([Range<usize>; 2], &mut [u8]) -> Result<()>) -> Result<()> {
+    pub fn write_slabs(
+        &self,
+        mut fill: impl FnMut([Range<usize>; 2], &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
         let mut staging = Staging::new(self.comm.device())?;
-        self.slabs().try_for_each(|slab| staging.write(self.region.cells(slab.clone(), self.size), |bytes| fill(slab, bytes)))
+        self.slabs().try_for_each(|slab| {
+            staging.write(self.region.cells(slab.clone(), self.size), |bytes| fill(slab, bytes))
+        })
     }
 
     /// Sets each element from its global row and column.
@@ -86,9 +92,11 @@ impl Tile<'_> {
         self.write_slabs(|[rows, cols], bytes| {
             let (rows, cols) = (self.global(0, rows), self.global(1, cols));
             self.comm.device().threads().install(|| {
-                bytemuck::cast_slice_mut::<u8, T>(bytes).par_chunks_mut(cols.len()).zip(rows).for_each(|(values, i)| {
-                    values.iter_mut().zip(&cols).for_each(|(value, &j)| *value = element(i, j));
-                });
+                bytemuck::cast_slice_mut::<u8, T>(bytes).par_chunks_mut(cols.len()).zip(rows).for_each(
+                    |(values, i)| {
+                        values.iter_mut().zip(&cols).for_each(|(value, &j)| *value = element(i, j));
+                    },
+                );
             });
             Ok(())
         })

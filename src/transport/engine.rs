@@ -94,7 +94,9 @@ impl Engine {
         self.core.library.check_thread()?;
         let state = self.state();
         match &state.failure {
-            Some(failure) => Err(error!(Poisoned, "the communicator is unusable after an earlier failure: {failure}")),
+            Some(failure) => {
+                Err(error!(Poisoned, "the communicator is unusable after an earlier failure: {failure}"))
+            }
             None => Ok(state),
         }
     }
@@ -122,7 +124,8 @@ impl Engine {
         })?;
         if all_closed {
             let control = &mut self.state().control;
-            let (expected, mut backoff) = (control.comm().sum_for_me(&control.frames_sent())?, Backoff::default());
+            let (expected, mut backoff) =
+                (control.comm().sum_for_me(&control.frames_sent())?, Backoff::default());
             while !control.drain(expected)? {
                 backoff.pause(Pace::Streaming);
             }
@@ -136,7 +139,11 @@ impl Drop for Engine {
         if Library::has_ended() {
             return;
         }
-        let closed = if std::thread::panicking() { Err(self.fail(error!(Internal, "panicked"))) } else { self.close() };
+        let closed = if std::thread::panicking() {
+            Err(self.fail(error!(Internal, "panicked")))
+        } else {
+            self.close()
+        };
         let mut state = self.state();
         if closed != Ok(true) {
             state.control.comm().leak();
@@ -209,7 +216,9 @@ impl State {
                 Record::Refuse(id, error) => self.finish(id, Err(error)),
                 Record::Accept { ids, wire } => self.on_accept(peer, ids, wire),
                 Record::Start { run, ids, wire } => self.on_start(peer, run, &ids, wire),
-                Record::Ready(sender, run) => self.nccl.iter_mut().for_each(|nccl| nccl.peer_is_ready(sender, run)),
+                Record::Ready(sender, run) => {
+                    self.nccl.iter_mut().for_each(|nccl| nccl.peer_is_ready(sender, run))
+                }
                 Record::Done(id) => self.finish(id, Ok(())),
                 Record::Release(block) => self.ipc.release(peer, block),
                 Record::Note(key, bytes) => self.tables.notes.push((peer, key), bytes),

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Carrier, Id, Report, Run, Terms};
 use crate::device::{
-    ArenaName, Copies, Device, Event, Export, Handle, HostMemory, Memory, PeerArena, Region, Stream, freed_blocks,
+    ArenaName, Copies, Device, Event, Export, Handle, HostMemory, Memory, PeerArena, Region, Stream,
+    freed_blocks,
 };
 use crate::error::{Result, error};
 
@@ -113,7 +114,8 @@ impl Ipc {
         Ok(match self.peers.entry(peer) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
-                let name = self.names.get(&peer).ok_or_else(|| error!(Internal, "rank {peer} shares no memory"))?;
+                let name =
+                    self.names.get(&peer).ok_or_else(|| error!(Internal, "rank {peer} shares no memory"))?;
                 let arena = name.arena.open()?;
                 let claims = Claims(arena.map(&name.claims, Claims::BYTES)?);
                 unknown.insert(Peer { arena, claims, mappings: FxHashMap::default() })
@@ -138,7 +140,9 @@ impl Ipc {
         let Peer { arena, mappings, .. } = self.peer(peer)?;
         if !mappings.contains_key(&export.id) {
             // A driver refuses to map a block while the one that had its address is still mapped.
-            let apart = |old: &Export| old.address + old.len <= export.address || export.address + export.len <= old.address;
+            let apart = |old: &Export| {
+                old.address + old.len <= export.address || export.address + export.len <= old.address
+            };
             mappings.retain(|_, (old, _)| apart(old));
             mappings.insert(export.id, (export, Arc::new(device.import(&export, arena)?)));
         }

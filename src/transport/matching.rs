@@ -140,7 +140,8 @@ impl State {
     }
 
     fn announce(&mut self, first: Id, transfers: &[Transfer<'static>]) -> Result<()> {
-        let posted = |direction| (first..).zip(transfers).filter(move |(_, transfer)| transfer.direction == direction);
+        let posted =
+            |direction| (first..).zip(transfers).filter(move |(_, transfer)| transfer.direction == direction);
         // For each peer: the small sends' total, and the latest send.
         let mut peers = FxHashMap::<usize, (usize, Option<Region<'_>>)>::default();
         for (_, send) in posted(Direction::Send).filter(|(_, send)| send.region.len() <= INLINE_BYTES) {
@@ -148,7 +149,8 @@ impl State {
         }
         for (id, send) in posted(Direction::Send) {
             let (small_total, previous) = peers.entry(send.peer).or_default();
-            let adjoins = previous.replace(send.region).is_some_and(|last| last.joined(send.region).is_some());
+            let adjoins =
+                previous.replace(send.region).is_some_and(|last| last.joined(send.region).is_some());
             let inline = send.region.len().max(*small_total) <= INLINE_BYTES && !send.region.on_device();
             let source = self.source(id, send, inline, adjoins);
             let offer = Offer { id, len: send.region.len(), unit: send.unit, source };
@@ -169,7 +171,13 @@ impl State {
         Ok(())
     }
 
-    fn source(&mut self, id: Id, &Transfer { peer, region, .. }: &Transfer<'static>, inline: bool, adjoins: bool) -> Source {
+    fn source(
+        &mut self,
+        id: Id,
+        &Transfer { peer, region, .. }: &Transfer<'static>,
+        inline: bool,
+        adjoins: bool,
+    ) -> Source {
         let route = self.setup.routes[peer];
         let near = if region.on_device() { route == Route::Ipc } else { self.setup.shares_host_memory[peer] };
         if route == Route::Local {
@@ -209,8 +217,12 @@ impl State {
             self.tables.matches.push((id, offer));
         } else {
             let me = self.setup.rank;
-            let (sent, expected) = (amount(offer.len, offer.unit), amount(receive.region.len(), receive.unit));
-            let error = error!(Invalid, "rank {peer} sends {sent} to rank {me}, which expects {expected} ({})", key.tag);
+            let (sent, expected) =
+                (amount(offer.len, offer.unit), amount(receive.region.len(), receive.unit));
+            let error = error!(
+                Invalid,
+                "rank {peer} sends {sent} to rank {me}, which expects {expected} ({})", key.tag
+            );
             self.control.push(peer, Record::Refuse(offer.id, error.clone()));
             self.finish(id, Err(error));
         }
@@ -227,7 +239,9 @@ impl State {
             let Transfer { peer, region, .. } = self.tables.entries[&id].transfer;
             let (source, keep) = match offer.source {
                 Source::Own => (self.tables.entries[&offer.id].transfer.region, None),
-                Source::Shared(shared) => self.ipc.borrow(peer, &shared).map(|(source, keep)| (source, Some(keep)))?,
+                Source::Shared(shared) => {
+                    self.ipc.borrow(peer, &shared).map(|(source, keep)| (source, Some(keep)))?
+                }
                 Source::Inline(bytes) => {
                     let bytes = Arc::new(bytes);
                     // SAFETY: the run keeps the bytes for as long as it uses the region.
@@ -249,10 +263,17 @@ impl State {
             };
             self.tables.set_stage(id, Stage::Pulling(offer.id));
             let terms = Terms::Pull(source, keep);
-            self.ipc.start(Run { direction: Direction::Receive, peer, ids: vec![id], parts: vec![region], terms });
+            self.ipc.start(Run {
+                direction: Direction::Receive,
+                peer,
+                ids: vec![id],
+                parts: vec![region],
+                terms,
+            });
         }
         for ((peer, nccl), chains) in chains {
-            let (small, large): (Vec<_>, Vec<_>) = chains.into_iter().partition(|chain| chain.len < FUSED_BYTES);
+            let (small, large): (Vec<_>, Vec<_>) =
+                chains.into_iter().partition(|chain| chain.len < FUSED_BYTES);
             let fused = small.into_iter().reduce(|mut all, chain| {
                 all.ids.extend(chain.ids);
                 all.parts.extend(chain.parts);
@@ -272,12 +293,18 @@ impl State {
     /// Memory that MPI takes as it lies needs no pipeline.
     fn piece_for(&self, parts: &[Region<'_>]) -> usize {
         let limits = self.setup.limits;
-        if matches!(parts, [only] if self.mpi.takes(only)) { limits.message } else { limits.piece.min(limits.message) }
+        if matches!(parts, [only] if self.mpi.takes(only)) {
+            limits.message
+        } else {
+            limits.piece.min(limits.message)
+        }
     }
 
     pub(super) fn on_accept(&mut self, peer: usize, mut ids: Vec<Id>, proposal: Wire) {
         let (run, mut parts) = (ids[0], Vec::new());
-        ids.retain(|&id| self.tables.set_stage(id, Stage::Matched).map(|send| extend(&mut parts, send.region)).is_some());
+        ids.retain(|&id| {
+            self.tables.set_stage(id, Stage::Matched).map(|send| extend(&mut parts, send.region)).is_some()
+        });
         let wire = match (proposal, &mut self.nccl) {
             (Wire::Nccl { time }, Some(nccl)) => Wire::Nccl { time: nccl.decide(time) },
             (Wire::Mpi { piece }, _) => Wire::Mpi { piece: piece.min(self.piece_for(&parts)) },
@@ -288,7 +315,8 @@ impl State {
     }
 
     pub(super) fn on_start(&mut self, peer: usize, run: Id, sends: &[Id], wire: Wire) {
-        let ids: Vec<_> = sends.iter().filter_map(|&send| self.tables.accepted.remove(&(peer, send))).collect();
+        let ids: Vec<_> =
+            sends.iter().filter_map(|&send| self.tables.accepted.remove(&(peer, send))).collect();
         let mut parts = Vec::new();
         for id in &ids {
             extend(&mut parts, self.tables.entries[id].transfer.region);
@@ -296,12 +324,25 @@ impl State {
         self.carry(Direction::Receive, peer, run, (ids, parts), wire);
     }
 
-    fn carry(&mut self, direction: Direction, peer: usize, run: Id, (ids, parts): (Vec<Id>, Vec<Region<'static>>), wire: Wire) {
+    fn carry(
+        &mut self,
+        direction: Direction,
+        peer: usize,
+        run: Id,
+        (ids, parts): (Vec<Id>, Vec<Region<'static>>),
+        wire: Wire,
+    ) {
         let sender = if direction == Direction::Send { self.setup.rank } else { peer };
         match (wire, &mut self.nccl) {
             (Wire::Nccl { .. }, Some(nccl)) if ids.is_empty() => nccl.forget(sender, run),
             (Wire::Nccl { time }, Some(nccl)) => {
-                nccl.start(Run { direction, peer, ids, parts, terms: Terms::Ordered(Stamp { time, name: (sender, run) }) });
+                nccl.start(Run {
+                    direction,
+                    peer,
+                    ids,
+                    parts,
+                    terms: Terms::Ordered(Stamp { time, name: (sender, run) }),
+                });
             }
             (Wire::Mpi { piece }, _) if !ids.is_empty() => {
                 self.mpi.start(Run { direction, peer, ids, parts, terms: Terms::Pieces(piece) });
@@ -312,7 +353,9 @@ impl State {
 
     /// Withdraws the transfer if it has not been matched. A matched one runs to its end.
     pub(super) fn withdraw(&mut self, id: Id, reason: &Error) {
-        let Some(&Entry { transfer: Transfer { direction, peer, key, .. }, stage, .. }) = self.tables.entries.get(&id) else {
+        let Some(&Entry { transfer: Transfer { direction, peer, key, .. }, stage, .. }) =
+            self.tables.entries.get(&id)
+        else {
             return;
         };
         if stage == Stage::Unmatched || stage == Stage::Claimable && self.ipc.close_claim(id) {
@@ -330,26 +373,37 @@ impl State {
         }
         // It crossed with the match. Data that came with the offer has arrived all the same.
         let is_it = |(id, offer): &(Id, Offer)| {
-            offer.id == send && matches!(offer.source, Source::Wire { .. }) && self.tables.entries[id].transfer.peer == peer
+            offer.id == send
+                && matches!(offer.source, Source::Wire { .. })
+                && self.tables.entries[id].transfer.peer == peer
         };
-        let undispatched = self.tables.matches.iter().position(is_it).map(|index| self.tables.matches.remove(index).0);
+        let undispatched =
+            self.tables.matches.iter().position(is_it).map(|index| self.tables.matches.remove(index).0);
         if let Some(id) = undispatched.or_else(|| self.tables.accepted.remove(&(peer, send))) {
-            self.finish(id, Err(error!(Cancelled, "rank {peer} withdrew its send ({}) just as it was matched", key.tag)));
+            self.finish(
+                id,
+                Err(error!(Cancelled, "rank {peer} withdrew its send ({}) just as it was matched", key.tag)),
+            );
         }
     }
 
     /// Acts on what the carriers have reported.
     pub(super) fn settle(&mut self) {
         while let Some(id) = self.report.moving.pop() {
-            let batch = self.tables.entries.get(&id).and_then(|entry| self.tables.batches.get_mut(&entry.batch));
+            let batch =
+                self.tables.entries.get(&id).and_then(|entry| self.tables.batches.get_mut(&entry.batch));
             batch.into_iter().for_each(|batch| batch.steps += 1);
         }
         while let Some(id) = self.report.finished.pop() {
             match self.tables.entries.get(&id) {
-                Some(&Entry { transfer, stage: Stage::Pulling(send), .. }) if transfer.peer == self.setup.rank => {
+                Some(&Entry { transfer, stage: Stage::Pulling(send), .. })
+                    if transfer.peer == self.setup.rank =>
+                {
                     self.finish(send, Ok(()));
                 }
-                Some(&Entry { transfer, stage: Stage::Pulling(send), .. }) => self.control.push(transfer.peer, Record::Done(send)),
+                Some(&Entry { transfer, stage: Stage::Pulling(send), .. }) => {
+                    self.control.push(transfer.peer, Record::Done(send))
+                }
                 _ => {}
             }
             self.finish(id, Ok(()));

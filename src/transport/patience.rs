@@ -96,15 +96,21 @@ impl Patience {
     /// Notes that nothing has happened. Returns an error once it is time to give up.
     pub fn look(&mut self, state: &mut State, awaited: impl Fn(&State) -> Vec<Awaited>) -> Option<Error> {
         let (now, timeout) = (Instant::now(), state.setup.timeout);
-        self.waited += self.last_look.replace(now).map_or(Duration::ZERO, |last| (now - last).min(LONGEST_LOOK));
+        self.waited +=
+            self.last_look.replace(now).map_or(Duration::ZERO, |last| (now - last).min(LONGEST_LOOK));
         if self.waited >= FIRST_ASKING && !std::mem::replace(&mut self.asked, true) {
             state.ping(awaited(state).into_iter().map(|(peer, _)| peer).collect::<FxHashSet<_>>());
         }
-        if self.asked && std::mem::replace(&mut self.closed_seen, state.attendance.closed.len()) != self.closed_seen {
+        if self.asked
+            && std::mem::replace(&mut self.closed_seen, state.attendance.closed.len()) != self.closed_seen
+        {
             let left = awaited(state).into_iter().find(|(peer, _)| state.attendance.closed.contains(peer));
             if let Some((peer, task)) = left {
                 let me = state.setup.rank;
-                return Some(error!(Invalid, "rank {me} waits for rank {peer} to {task}, but that rank has dropped its communicator"));
+                return Some(error!(
+                    Invalid,
+                    "rank {me} waits for rank {peer} to {task}, but that rank has dropped its communicator"
+                ));
             }
         }
         if self.waited < timeout - ROLL_CALL.min(timeout / 4) {
@@ -113,7 +119,9 @@ impl Patience {
         let ranks = 0..state.setup.routes.len();
         let call = *self.roll_call.get_or_insert_with(|| state.ping(ranks.clone()));
         (self.waited >= timeout).then(|| {
-            let absent: Vec<_> = ranks.filter(|&peer| peer != state.setup.rank && state.attendance.missed(peer, call)).collect();
+            let absent: Vec<_> = ranks
+                .filter(|&peer| peer != state.setup.rank && state.attendance.missed(peer, call))
+                .collect();
             let error = timed_out(state, awaited(state), &absent);
             state.attendance.absent = (call, absent);
             error
@@ -124,7 +132,11 @@ impl Patience {
 fn timed_out(state: &State, mut awaited: Vec<Awaited>, absent: &[usize]) -> Error {
     const NAMED: usize = 8;
     awaited.sort_by_key(|(peer, _)| !absent.contains(peer));
-    let mut message = format!("timed out: rank {} waited {}", state.setup.rank, humantime::format_duration(state.setup.timeout));
+    let mut message = format!(
+        "timed out: rank {} waited {}",
+        state.setup.rank,
+        humantime::format_duration(state.setup.timeout)
+    );
     if let Some((peer, task)) = awaited.first() {
         message += &format!(" for rank {peer} to {task}");
     }
@@ -133,8 +145,10 @@ fn timed_out(state: &State, mut awaited: Vec<Awaited>, absent: &[usize]) -> Erro
     }
     if !absent.is_empty() {
         let names: Vec<_> = absent.iter().take(NAMED).map(|peer| format!("rank {peer}")).collect();
-        let rest = if absent.len() > NAMED { format!(" and {} more", absent.len() - NAMED) } else { String::new() };
-        message += &format!("; no answer from {}{rest} (stopped, or busy outside Rankweave)", names.join(", "));
+        let rest =
+            if absent.len() > NAMED { format!(" and {} more", absent.len() - NAMED) } else { String::new() };
+        message +=
+            &format!("; no answer from {}{rest} (stopped, or busy outside Rankweave)", names.join(", "));
     }
     error!(Timeout, "{message}")
 }

@@ -26,7 +26,8 @@ impl Engine {
         transfers.iter().try_for_each(|transfer| self.setup().device.check_owns(transfer.region))?;
         let mut state = self.usable_state()?;
         // SAFETY: only the lifetime changes, and `Posted` outlives the engine's use of the regions.
-        let first = state.post(unsafe { std::mem::transmute::<&[Transfer<'a>], &[Transfer<'static>]>(transfers) });
+        let first =
+            state.post(unsafe { std::mem::transmute::<&[Transfer<'a>], &[Transfer<'static>]>(transfers) });
         state.advance();
         let ids = first..first + transfers.len() as Id;
         Ok(Posted { engine: self, ids, patience: Patience::default(), steps_seen: 0, memory: PhantomData })
@@ -113,7 +114,10 @@ impl Posted<'_> {
 fn awaited(state: &State, ids: Range<Id>) -> Vec<Awaited> {
     let describe = |transfer: &Transfer<'_>| {
         let verb = if transfer.direction == Direction::Send { "receive" } else { "send" };
-        (transfer.peer, format!("{verb} {} ({})", amount(transfer.region.len(), transfer.unit), transfer.key.tag))
+        (
+            transfer.peer,
+            format!("{verb} {} ({})", amount(transfer.region.len(), transfer.unit), transfer.key.tag),
+        )
     };
     state.tables.open_transfers(ids).map(describe).collect()
 }

@@ -147,6 +147,8 @@ pub(crate) fn until<T>(mut check: impl FnMut() -> Option<T>) -> impl Future<Outp
 }
 
 /// A future that is ready once `check` says yes or fails.
-pub(crate) fn until_true<E>(mut check: impl FnMut() -> Result<bool, E>) -> impl Future<Output = Result<(), E>> {
+pub(crate) fn until_true<E>(
+    mut check: impl FnMut() -> Result<bool, E>,
+) -> impl Future<Output = Result<(), E>> {
     until(move || check().map(|done| done.then_some(())).transpose())
 }

@@ -21,9 +21,16 @@ pub(super) enum Record {
     Revoke(Key, Id),
     /// The offer met its receive, and the two do not fit.
     Refuse(Id, Error),
-    Accept { ids: Vec<Id>, wire: Wire },
+    Accept {
+        ids: Vec<Id>,
+        wire: Wire,
+    },
     /// `run` is the first transfer of the `Accept` that this answers.
-    Start { run: Id, ids: Vec<Id>, wire: Wire },
+    Start {
+        run: Id,
+        ids: Vec<Id>,
+        wire: Wire,
+    },
     /// Nothing comes before the NCCL run of this sender and number any more.
     Ready(usize, Id),
     Done(Id),

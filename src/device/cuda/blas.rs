@@ -75,9 +75,20 @@ impl Blas {
                 // SAFETY: passed on to the caller. The scalars are read before the call returns.
                 unsafe {
                     sys::$function(
-                        self.raw.0, operation(op_b), operation(op_a), n, m, k,
-                        (&raw const alpha.0).cast(), b.address as *const _, lead(b), a.address as *const _, lead(a),
-                        (&raw const beta.0).cast(), c.address as *mut _, lead(c),
+                        self.raw.0,
+                        operation(op_b),
+                        operation(op_a),
+                        n,
+                        m,
+                        k,
+                        (&raw const alpha.0).cast(),
+                        b.address as *const _,
+                        lead(b),
+                        a.address as *const _,
+                        lead(a),
+                        (&raw const beta.0).cast(),
+                        c.address as *mut _,
+                        lead(c),
                     )
                 }
             }};

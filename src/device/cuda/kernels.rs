@@ -46,14 +46,16 @@ fn compile(architecture: i32) -> Result<Vec<u8>> {
     let program = result::create_program(&source, Some(c"rankweave.cu")).map_err(failed)?;
     // SAFETY: the program lives until it is destroyed below, and the buffer has the size asked for.
     unsafe {
-        let code = result::compile_program(program, &[format!("--gpu-architecture=sm_{architecture}")]).and_then(|()| {
-            let mut len = 0;
-            sys::nvrtcGetCUBINSize(program, &mut len).result()?;
-            let mut code = vec![0u8; len];
-            sys::nvrtcGetCUBIN(program, code.as_mut_ptr().cast()).result().map(|()| code)
-        });
+        let code = result::compile_program(program, &[format!("--gpu-architecture=sm_{architecture}")])
+            .and_then(|()| {
+                let mut len = 0;
+                sys::nvrtcGetCUBINSize(program, &mut len).result()?;
+                let mut code = vec![0u8; len];
+                sys::nvrtcGetCUBIN(program, code.as_mut_ptr().cast()).result().map(|()| code)
+            });
         let log = result::get_program_log(program).unwrap_or_default();
-        let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default().to_string_lossy();
+        let log =
+            CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default().to_string_lossy();
         let _ = result::destroy_program(program);
         code.map_err(|cause| error!(Unavailable, "{}\n{log}", failed(cause)))
     }

@@ -60,7 +60,11 @@ impl Drop for DeviceMemory {
     fn drop(&mut self) {
         // SAFETY: this undoes the call that made the address.
         self.context.release(|| unsafe {
-            if self.imported { cu!(cuIpcCloseMemHandle(self.address)) } else { cu!(cuMemFree_v2(self.address)) }
+            if self.imported {
+                cu!(cuIpcCloseMemHandle(self.address))
+            } else {
+                cu!(cuMemFree_v2(self.address))
+            }
         });
     }
 }

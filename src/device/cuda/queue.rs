@@ -94,7 +94,21 @@ impl CudaQueue {
     unsafe fn launch(&self, kernel: &Function, blocks: usize, arguments: &mut [*const c_void]) -> Result<()> {
         let arguments = arguments.as_mut_ptr().cast();
         // SAFETY: passed on to the caller.
-        unsafe { cu!(cuLaunchKernel(kernel.0, blocks as u32, 1, 1, THREADS, 1, 1, 0, self.stream.0, arguments, null_mut())) }
+        unsafe {
+            cu!(cuLaunchKernel(
+                kernel.0,
+                blocks as u32,
+                1,
+                1,
+                THREADS,
+                1,
+                1,
+                0,
+                self.stream.0,
+                arguments,
+                null_mut()
+            ))
+        }
     }
 
     /// # Safety
@@ -229,7 +243,9 @@ impl RawQueue for CudaQueue {
         let (re, im) = (by.re.to_bits() as usize, by.im.to_bits() as usize);
         let values = [region.address, region.rows, region.width, region.pitch, parts, double, re, im];
         self.context.bind()?;
-        unsafe { self.launch(&self.kernels.scale, blocks_for(region.len()), &mut values.each_ref().map(argument)) }
+        unsafe {
+            self.launch(&self.kernels.scale, blocks_for(region.len()), &mut values.each_ref().map(argument))
+        }
     }
 
     unsafe fn gemm(&mut self, gemm: &LocalGemm<'_>) -> Result<()> {

@@ -69,7 +69,10 @@ enum Stage {
 impl MpiCarrier {
     pub fn new(comm: MpiComm, device: &Device, takes_device_memory: bool) -> Result<Self> {
         let streams = [device.urgent_stream()?, device.urgent_stream()?];
-        Ok(Self { lanes: FxHashMap::default(), port: Port { comm, takes_device_memory, streams, device: device.clone() } })
+        Ok(Self {
+            lanes: FxHashMap::default(),
+            port: Port { comm, takes_device_memory, streams, device: device.clone() },
+        })
     }
 
     /// Whether MPI can be given this memory as it lies.
@@ -133,7 +136,13 @@ impl Lane {
         Some(Piece { parts, len, bounce: None, stage: Stage::Before(None), ids })
     }
 
-    fn advance(&mut self, peer: usize, direction: Direction, port: &mut Port, report: &mut Report) -> Result<()> {
+    fn advance(
+        &mut self,
+        peer: usize,
+        direction: Direction,
+        port: &mut Port,
+        report: &mut Report,
+    ) -> Result<()> {
         while self.window.len() < WINDOW
             && let Some(piece) = self.cut()
         {
@@ -151,7 +160,10 @@ impl Lane {
                 if !is_past(packing)? {
                     break;
                 }
-                let data = piece.bounce.as_ref().map_or(piece.parts[0], |bounce| bounce.region().bytes(0..piece.len));
+                let data = piece
+                    .bounce
+                    .as_ref()
+                    .map_or(piece.parts[0], |bounce| bounce.region().bytes(0..piece.len));
                 // SAFETY: the piece is kept until the request completes, or is reported by `abandon`.
                 piece.stage = Stage::Wire(match direction {
                     Direction::Send => unsafe { port.comm.send(data, peer, TAG) }?,

@@ -62,7 +62,13 @@ impl MpiComm {
             call!(MPI_Comm_size(raw, &mut size))?;
             raw
         };
-        Ok(Self { raw, rank: rank as usize, size: size as usize, leaked: false.into(), library: library.clone() })
+        Ok(Self {
+            raw,
+            rank: rank as usize,
+            size: size as usize,
+            leaked: false.into(),
+            library: library.clone(),
+        })
     }
 
     pub fn duplicate(&self) -> Result<Self> {
@@ -116,8 +122,17 @@ impl MpiComm {
             let (from, to) = ((&raw const len).cast(), (&raw mut longest).cast());
             call!(MPI_Allreduce(from, to, 1, ffi::RSMPI_UINT64_T, ffi::RSMPI_MAX, self.raw))?;
             own.resize(longest.max(1) as usize, 0);
-            let (mut all, each, byte) = (vec![0u8; own.len() * self.size], count(own.len())?, ffi::RSMPI_UINT8_T);
-            call!(MPI_Allgather(own.as_ptr().cast(), each, byte, all.as_mut_ptr().cast(), each, byte, self.raw))?;
+            let (mut all, each, byte) =
+                (vec![0u8; own.len() * self.size], count(own.len())?, ffi::RSMPI_UINT8_T);
+            call!(MPI_Allgather(
+                own.as_ptr().cast(),
+                each,
+                byte,
+                all.as_mut_ptr().cast(),
+                each,
+                byte,
+                self.raw
+            ))?;
             all
         };
         all.chunks(own.len()).map(|bytes| postcard::from_bytes(bytes).map_err(damaged)).collect()
@@ -136,7 +151,9 @@ impl MpiComm {
     pub unsafe fn send(&self, data: Region<'_>, peer: usize, tag: i32) -> Result<Request> {
         let (start, len) = (data.address() as *const c_void, count(data.len())?);
         // SAFETY: passed on to the caller.
-        self.start(|request| unsafe { call!(MPI_Isend(start, len, ffi::RSMPI_UINT8_T, peer as c_int, tag, self.raw, request)) })
+        self.start(|request| unsafe {
+            call!(MPI_Isend(start, len, ffi::RSMPI_UINT8_T, peer as c_int, tag, self.raw, request))
+        })
     }
 
     /// # Safety
@@ -156,7 +173,9 @@ impl MpiComm {
     unsafe fn receive_from(&self, data: Region<'_>, source: c_int, tag: c_int) -> Result<Request> {
         let (start, len) = (data.address() as *mut c_void, count(data.len())?);
         // SAFETY: passed on to the caller.
-        self.start(|request| unsafe { call!(MPI_Irecv(start, len, ffi::RSMPI_UINT8_T, source, tag, self.raw, request)) })
+        self.start(|request| unsafe {
+            call!(MPI_Irecv(start, len, ffi::RSMPI_UINT8_T, source, tag, self.raw, request))
+        })
     }
 
     pub fn start_barrier(&self) -> Result<Request> {
@@ -170,7 +189,9 @@ impl MpiComm {
         let (_mpi, mut sum) = (Library::lock(), 0u64);
         let (from, to) = (entries.as_ptr().cast(), (&raw mut sum).cast());
         // SAFETY: there is one entry for each rank.
-        unsafe { call!(MPI_Reduce_scatter_block(from, to, 1, ffi::RSMPI_UINT64_T, ffi::RSMPI_SUM, self.raw)) }?;
+        unsafe {
+            call!(MPI_Reduce_scatter_block(from, to, 1, ffi::RSMPI_UINT64_T, ffi::RSMPI_SUM, self.raw))
+        }?;
         Ok(sum)
     }
 

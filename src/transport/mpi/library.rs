@@ -64,8 +64,12 @@ impl Library {
             call!(MPI_Query_thread(&mut level))?;
             level >= ffi::RSMPI_THREAD_SERIALIZED
         };
-        let library =
-            Arc::new(Self { started_here: initialised == 0, any_thread, broken: false.into(), _companion: companion });
+        let library = Arc::new(Self {
+            started_here: initialised == 0,
+            any_thread,
+            broken: false.into(),
+            _companion: companion,
+        });
         *running = Arc::downgrade(&library);
         Ok(library)
     }
@@ -88,8 +92,12 @@ impl Library {
     pub fn check_thread(&self) -> Result<()> {
         let mut main = 0;
         // SAFETY: valid from any thread while MPI runs.
-        let allowed = self.any_thread || !Self::has_ended() && unsafe { ffi::MPI_Is_thread_main(&mut main) == 0 && main != 0 };
-        ensure!(allowed, "only MPI's main thread may communicate: initialise MPI with MPI_THREAD_SERIALIZED or above");
+        let allowed = self.any_thread
+            || !Self::has_ended() && unsafe { ffi::MPI_Is_thread_main(&mut main) == 0 && main != 0 };
+        ensure!(
+            allowed,
+            "only MPI's main thread may communicate: initialise MPI with MPI_THREAD_SERIALIZED or above"
+        );
         Ok(())
     }
 
@@ -125,7 +133,8 @@ impl Library {
         // SAFETY: Open MPI and MPICH both declare it as `int MPIX_Query_cuda_support(void)`.
         let answer = unsafe { process.get::<extern "C" fn() -> c_int>(b"MPIX_Query_cuda_support") };
         // Cray's MPICH has a switch in place of the query.
-        answer.is_ok_and(|query| query() == 1) || std::env::var("MPICH_GPU_SUPPORT_ENABLED").is_ok_and(|on| on == "1")
+        answer.is_ok_and(|query| query() == 1)
+            || std::env::var("MPICH_GPU_SUPPORT_ENABLED").is_ok_and(|on| on == "1")
     }
 }
 

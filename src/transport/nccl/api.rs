@@ -74,7 +74,9 @@ impl Api {
             return Ok(());
         }
         // SAFETY: both return static strings, and the second ignores its argument.
-        let texts = unsafe { [(self.error_string)(status), (self.last_error)(null_mut())].map(|text| CStr::from_ptr(text)) };
+        let texts = unsafe {
+            [(self.error_string)(status), (self.last_error)(null_mut())].map(|text| CStr::from_ptr(text))
+        };
         let [what, why] = texts.map(CStr::to_string_lossy);
         Err(error!(Internal, "{call} failed with code {status}: {what} {}", why.trim()))
     }
@@ -110,7 +112,9 @@ impl NcclComm {
     pub fn new(id: UniqueId, rank: usize, size: usize) -> Result<Self> {
         let (api, mut raw) = (api()?, null_mut());
         // SAFETY: the call fills in `raw`.
-        api.check("ncclCommInitRank", unsafe { (api.init_rank)(&mut raw, size as c_int, id, rank as c_int) })?;
+        api.check("ncclCommInitRank", unsafe {
+            (api.init_rank)(&mut raw, size as c_int, id, rank as c_int)
+        })?;
         Ok(Self { raw, api })
     }
 
@@ -131,8 +135,12 @@ impl NcclComm {
             let queued = transfers.into_iter().try_for_each(|(direction, peer, region)| {
                 let (start, len, peer) = (region.address() as *mut c_void, region.len(), peer as c_int);
                 match direction {
-                    Direction::Send => api.check("ncclSend", (api.send)(start, len, UINT8, peer, self.raw, stream)),
-                    Direction::Receive => api.check("ncclRecv", (api.receive)(start, len, UINT8, peer, self.raw, stream)),
+                    Direction::Send => {
+                        api.check("ncclSend", (api.send)(start, len, UINT8, peer, self.raw, stream))
+                    }
+                    Direction::Receive => {
+                        api.check("ncclRecv", (api.receive)(start, len, UINT8, peer, self.raw, stream))
+                    }
                 }
             });
             queued.and(api.check("ncclGroupEnd", (api.group_end)()))

@@ -25,7 +25,10 @@ const GATHERING: Duration = Duration::from_micros(100);
 /// NCCL refuses two ranks on one GPU, unless it takes them for two hosts and joins them by sockets.
 /// That is slow, but lets a job that names NCCL run on a workstation. The user's settings stand.
 pub(crate) fn pose_as_own_host(rank: usize, one_node: bool) {
-    let settings = [("NCCL_HOSTID", Some(format!("rankweave-{rank}"))), ("NCCL_SOCKET_IFNAME", one_node.then(|| "lo".into()))];
+    let settings = [
+        ("NCCL_HOSTID", Some(format!("rankweave-{rank}"))),
+        ("NCCL_SOCKET_IFNAME", one_node.then(|| "lo".into())),
+    ];
     for (name, value) in settings {
         if let (None, Some(value)) = (std::env::var_os(name), value) {
             // SAFETY: NCCL has no other way to be told. `Transport::Nccl` warns that no other thread
@@ -86,7 +89,8 @@ impl Nccl {
             return Ok(());
         }
         report.pace = Pace::Moved;
-        if ready < self.order.len() && self.ready_since.get_or_insert_with(Instant::now).elapsed() < GATHERING {
+        if ready < self.order.len() && self.ready_since.get_or_insert_with(Instant::now).elapsed() < GATHERING
+        {
             return Ok(());
         }
         self.ready_since = None;
@@ -112,7 +116,9 @@ impl Nccl {
         let comm = self.comm.as_mut().ok_or_else(|| error!(Internal, "NCCL has been stopped"))?;
         let packing_space = |run: &Run| match &run.parts[..] {
             [only] if only.is_contiguous() => Ok(None),
-            parts => Allocation::new(&self.device, Space::Device, parts.iter().map(Region::len).sum()).map(Some),
+            parts => {
+                Allocation::new(&self.device, Space::Device, parts.iter().map(Region::len).sum()).map(Some)
+            }
         };
         let scratch = runs.iter().map(packing_space).collect::<Result<Vec<_>>>()?;
         let (mut packing, mut unpacking) = (Copies::default(), Copies::default());
@@ -137,7 +143,9 @@ impl Nccl {
             self.stream.record()
         })();
         match launched {
-            Ok(event) => self.in_flight.push_back((event, runs.into_iter().flat_map(|run| run.ids).collect(), scratch)),
+            Ok(event) => {
+                self.in_flight.push_back((event, runs.into_iter().flat_map(|run| run.ids).collect(), scratch))
+            }
             Err(error) => {
                 std::mem::forget(scratch);
                 return Err(error);

@@ -83,7 +83,9 @@ impl<T> Order<T> {
     }
 
     pub fn peer_is_ready(&mut self, name: Name) {
-        if let Some(entry) = self.times.get(&name).and_then(|&time| self.entries.get_mut(&Stamp { time, name })) {
+        if let Some(entry) =
+            self.times.get(&name).and_then(|&time| self.entries.get_mut(&Stamp { time, name }))
+        {
             entry.peer_ready = true;
         }
     }
@@ -127,7 +129,8 @@ mod tests {
         for seed in 0..200 {
             let mut rng = SmallRng::seed_from_u64(seed);
             let mut orders: Vec<Order<(Name, usize)>> = (0..RANKS).map(|_| Order::default()).collect();
-            let mut links: Vec<VecDeque<(Name, Message)>> = (0..RANKS * RANKS).map(|_| VecDeque::new()).collect();
+            let mut links: Vec<VecDeque<(Name, Message)>> =
+                (0..RANKS * RANKS).map(|_| VecDeque::new()).collect();
             let mut launched = vec![VecDeque::new(); RANKS];
             for id in 0..40 {
                 let from = rng.random_range(0..RANKS);

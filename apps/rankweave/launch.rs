@@ -1,0 +1,118 @@
+//! Starts the ranks, and ends them with one message and one exit status.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use rankweave::{Backend, Comm, Error, ErrorKind, Options, Result, Runtime};
+
+pub const DONE: u8 = 0;
+pub const FAILED: u8 = 1;
+pub const BAD_INPUT: u8 = 2;
+pub const UNVERIFIED: u8 = 3;
+
+static RANK: OnceLock<usize> = OnceLock::new();
+
+pub fn install_logger() {
+    let filter = env_logger::Env::new().filter_or("RANKWEAVE_LOG", "warn");
+    env_logger::Builder::from_env(filter)
+        .format(|line, record| {
+            let rank = RANK.get().map_or("?".into(), usize::to_string);
+            writeln!(line, "[rank {rank}] {} {}", record.level(), record.args())
+        })
+        .init();
+}
+
+/// Prints a line of the report on rank 0. A closed pipe must not cost the job its result.
+pub fn say(line: impl Display) {
+    if RANK.get().is_none_or(|&rank| rank == 0) {
+        let _ = writeln!(std::io::stdout(), "{line}");
+    }
+}
+
+/// Prints in one write, so that the lines of several ranks cannot mingle.
+pub fn complain(message: impl Display) {
+    let _ = std::io::stderr().write_all(format!("rankweave: {message}\n").as_bytes());
+}
+
+/// Does work that needs no MPI. Under a launcher, rank 0 does it for all.
+pub fn once(work: impl FnOnce() -> u8) -> u8 {
+    let launched =
+        ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"].iter().any(|name| std::env::var_os(name).is_some());
+    match launched.then(|| Runtime::start(&Options::default().backend(Backend::Cpu))) {
+        Some(Ok(runtime)) if runtime.rank() != 0 => DONE,
+        _running => work(),
+    }
+}
+
+/// What a command has to work with once its ranks have started.
+pub struct Ranks {
+    pub runtime: Runtime,
+    pub comm: Comm,
+}
+
+/// A failure, and the exit status that it earns.
+pub struct Failure {
+    pub error: Error,
+    pub status: u8,
+}
+
+impl Failure {
+    /// Before any work has been done, what is missing or does not fit is the request's fault.
+    pub fn at_start(error: Error) -> Self {
+        match error.kind() {
+            ErrorKind::Unavailable | ErrorKind::OutOfMemory => Self { error, status: BAD_INPUT },
+            _ => error.into(),
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let status = match error.kind() {
+            ErrorKind::Invalid => BAD_INPUT,
+            ErrorKind::Verification => UNVERIFIED,
+            _ => FAILED,
+        };
+        Self { error, status }
+    }
+}
+
+/// Runs `work` on all ranks, given what each has made of its arguments. One rank reports a
+/// failure on standard error, and passes it to `conclude`.
+pub fn launch<T>(
+    request: Result<(Options, T)>,
+    work: impl FnOnce(&Ranks, T) -> Result<(), Failure>,
+    conclude: impl FnOnce(&Failure) -> Option<String>,
+) -> u8 {
+    let modest = Options::default().backend(Backend::Cpu);
+    let runtime = match Runtime::start(request.as_ref().map_or(&modest, |(options, _)| options)) {
+        Ok(runtime) => runtime,
+        Err(failure) => {
+            complain(failure);
+            return FAILED;
+        }
+    };
+    let rank = *RANK.get_or_init(|| runtime.rank());
+    // It outlives the failure's report, since dropping it waits for the other ranks.
+    let mut ranks = None;
+    let started =
+        runtime.agree(request).and_then(|(options, request)| Ok((runtime.world(&options)?, request)));
+    let outcome = started
+        .map_err(Failure::at_start)
+        .and_then(|(comm, request)| work(ranks.insert(Ranks { runtime: runtime.clone(), comm }), request));
+    let Err(failure) = outcome else { return DONE };
+    let is_agreed = failure.error.is_agreed();
+    if !is_agreed {
+        // Others may have the same news. The lowest rank that can still speak ends the job first.
+        std::thread::sleep(Duration::from_millis(500) * (rank + 1).ilog2());
+    }
+    if rank == 0 || !is_agreed {
+        complain(&failure.error);
+        if let Some(line) = conclude(&failure) {
+            let _ = writeln!(std::io::stdout(), "{line}");
+        }
+    }
+    if is_agreed { failure.status } else { runtime.abort(failure.status.into()) }
+}

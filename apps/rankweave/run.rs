@@ -1,0 +1,64 @@
+//! `rankweave run`.
+
+use std::cell::RefCell;
+use std::path::PathBuf;
+
+use rankweave::{Job, Overrides};
+use serde_json::json;
+
+use crate::launch::{Failure, Ranks, launch, say};
+use crate::{Common, info};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The job file
+    #[arg(value_name = "JOB.toml")]
+    job: PathBuf,
+    #[command(flatten)]
+    common: Common,
+    /// Write the results here instead of where the job says
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Let the output replace an input, or a file that Rankweave did not write
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn main(arguments: &Arguments) -> u8 {
+    let overrides = arguments.output.iter().fold(arguments.common.overrides(), Overrides::output);
+    let job = Job::load(&arguments.job, &overrides.force(arguments.force));
+    let (as_json, steps) = (arguments.common.json, RefCell::new(None));
+    let work = |Ranks { comm, .. }: &Ranks, job: Job| {
+        let mut run = job.start(comm).map_err(Failure::at_start)?;
+        let mut steps = steps.borrow_mut();
+        let steps = steps.insert(Vec::new());
+        if !as_json {
+            say(info::summary(comm));
+        }
+        while let Some(report) = run.step()? {
+            if !as_json {
+                say(&report);
+            }
+            steps.push(report);
+        }
+        let output = run.finish()?;
+        say(match as_json {
+            true => json!({"status": "SUCCESS", "ranks": comm.size(), "output": output, "steps": steps})
+                .to_string(),
+            false => format!("output: {}\nSUCCESS", output.display()),
+        });
+        Ok(())
+    };
+    // A job that is refused has no report to end, and so its message stands once.
+    let conclude = |Failure { error, status }: &Failure| match (as_json, steps.take()) {
+        (true, steps) => {
+            let steps = steps.unwrap_or_default();
+            Some(
+                json!({"status": "FAILURE", "exit": status, "error": error.to_string(), "steps": steps})
+                    .to_string(),
+            )
+        }
+        (false, steps) => steps.map(|_| format!("FAILURE: {error}")),
+    };
+    launch(job.map(|job| (job.options().clone(), job)), work, conclude)
+}

@@ -1,0 +1,134 @@
+//! The elements of an array in memory, and conversions between them. Pure.
+
+use std::fmt;
+
+use half::f16;
+use num_complex::{Complex32, Complex64};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::element::{Scalar, ScalarType, with_scalar};
+
+/// A number in this machine's byte order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Number {
+    Integer { signed: bool, size: usize },
+    Half,
+    Scalar(ScalarType),
+}
+
+impl Number {
+    pub const I64: Self = Self::Integer { signed: true, size: 8 };
+
+    pub fn size(self) -> usize {
+        match self {
+            Self::Integer { size, .. } => size,
+            Self::Half => 2,
+            Self::Scalar(scalar) => scalar.size(),
+        }
+    }
+
+    /// The type in which GEMM takes it unless told otherwise.
+    pub fn scalar(self) -> ScalarType {
+        match self {
+            Self::Integer { .. } => ScalarType::F64,
+            Self::Half => ScalarType::F32,
+            Self::Scalar(scalar) => scalar,
+        }
+    }
+}
+
+/// What each element of an array is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Cell {
+    Number(Number),
+    /// So many bytes, exactly as a file has them.
+    Opaque(usize),
+}
+
+impl Cell {
+    pub fn size(self) -> usize {
+        match self {
+            Self::Number(number) => number.size(),
+            Self::Opaque(size) => size,
+        }
+    }
+}
+
+impl From<ScalarType> for Cell {
+    fn from(scalar: ScalarType) -> Self {
+        Self::Number(Number::Scalar(scalar))
+    }
+}
+
+impl fmt::Display for Cell {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Number(Number::Integer { signed, size }) => {
+                write!(f, "{}{}", if signed { 'i' } else { 'u' }, 8 * size)
+            }
+            Self::Number(Number::Half) => f.write_str("f16"),
+            Self::Number(Number::Scalar(scalar)) => scalar.fmt(f),
+            Self::Opaque(size) => write!(f, "{size}-byte records"),
+        }
+    }
+}
+
+/// The elements that one thread takes at a time.
+const GRAIN: usize = 1 << 14;
+
+/// Fills `to` with the nearest scalars to the numbers in `from`.
+pub(crate) fn convert((number, from): (Number, &[u8]), (scalar, to): (ScalarType, &mut [u8])) {
+    fn each<S: bytemuck::Pod + Sync, T: Scalar>(
+        from: &[u8],
+        to: &mut [u8],
+        widen: impl Fn(S) -> Complex64 + Sync,
+    ) {
+        let pairs =
+            bytemuck::cast_slice_mut::<u8, T>(to).par_iter_mut().zip(bytemuck::cast_slice::<u8, S>(from));
+        pairs.with_min_len(GRAIN).for_each(|(to, &from)| *to = T::narrow(widen(from)));
+    }
+    macro_rules! integer {
+        ($S:ty, $T:ty) => {
+            each::<$S, $T>(from, to, |value| (value as f64).into())
+        };
+    }
+    with_scalar!(scalar, T => match number {
+        Number::Integer { signed: true, size: 1 } => integer!(i8, T),
+        Number::Integer { signed: true, size: 2 } => integer!(i16, T),
+        Number::Integer { signed: true, size: 4 } => integer!(i32, T),
+        Number::Integer { signed: true, .. } => integer!(i64, T),
+        Number::Integer { signed: false, size: 1 } => integer!(u8, T),
+        Number::Integer { signed: false, size: 2 } => integer!(u16, T),
+        Number::Integer { signed: false, size: 4 } => integer!(u32, T),
+        Number::Integer { signed: false, .. } => integer!(u64, T),
+        Number::Half => each::<f16, T>(from, to, |value| value.to_f64().into()),
+        Number::Scalar(ScalarType::F32) => each::<f32, T>(from, to, Scalar::widen),
+        Number::Scalar(ScalarType::F64) => each::<f64, T>(from, to, Scalar::widen),
+        Number::Scalar(ScalarType::C64) => each::<Complex32, T>(from, to, Scalar::widen),
+        Number::Scalar(ScalarType::C128) => each::<Complex64, T>(from, to, Scalar::widen),
+    });
+}
+
+/// Fills `to`, which has `rows` rows of `cols` elements, with the transpose of `from`.
+pub(super) fn transpose(from: &[u8], to: &mut [u8], [rows, cols]: [usize; 2], size: usize) {
+    /// A band of rows is filled column by column, so that each line read from `from` is used whole.
+    const BAND: usize = 16;
+    to.par_chunks_mut(BAND * cols * size).enumerate().for_each(|(band, to)| {
+        let mut fill = |size: usize| {
+            for col in 0..cols {
+                let source = from[(col * rows + band * BAND) * size..].chunks_exact(size);
+                for (row, value) in to.chunks_exact_mut(cols * size).zip(source) {
+                    row[col * size..][..size].copy_from_slice(value);
+                }
+            }
+        };
+        // A constant size turns each copy into one move.
+        match size {
+            4 => fill(4),
+            8 => fill(8),
+            16 => fill(16),
+            size => fill(size),
+        }
+    });
+}

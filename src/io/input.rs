@@ -1,0 +1,265 @@
+//! A dataset that a job reads: what it holds, and reading it into a tile.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use hdf5::types::{FixedAscii, VarLenAscii, VarLenUnicode};
+use hdf5::{Dataset, Datatype, File, Group, LinkType, OpenMode};
+use serde::{Deserialize, Serialize};
+
+use super::cell::{Cell, Number, convert, transpose};
+use super::raw::{self, Buffer, Stored};
+use super::selection::pieces;
+use super::transfer::Target;
+use crate::comm::Comm;
+use crate::device::Staging;
+use crate::error::{Result, ensure, error};
+use crate::layout::{Grid, Layout};
+use crate::matrix::Tile;
+
+/// How the program that wrote a dataset orders its axes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    RowMajor,
+    ColumnMajor,
+}
+
+/// What rank 0 finds out for all.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Facts {
+    /// As stored: one or two.
+    dims: Vec<usize>,
+    stored: Stored,
+    is_contiguous: bool,
+    from_matlab: bool,
+}
+
+/// A dataset of one or two dimensions. One of one dimension counts as a column.
+#[derive(Clone)]
+pub(crate) struct Input {
+    path: PathBuf,
+    name: String,
+    facts: Facts,
+    is_transposed: bool,
+    /// The type in the file, on rank 0.
+    datatype: Option<Datatype>,
+}
+
+impl Input {
+    /// Looks at a dataset without reading it. Every rank must call it.
+    pub fn inspect(comm: &Comm, path: &Path, name: &str, order: Option<Order>) -> Result<Self> {
+        let mut datatype = None;
+        let facts = comm.on_first("inspect a dataset", || {
+            let dataset = find(&open(path)?, path, name)?;
+            let unreadable = |cause| error!(Invalid, "cannot be read: {}", raw::cause(&cause));
+            let facts = raw::type_of(&dataset).and_then(|own| examine(&dataset, datatype.insert(own)));
+            facts
+                .map_err(unreadable)
+                .and_then(|facts| facts)
+                .map_err(|why| error!(Invalid, "{name} in {} {why}", path.display()))
+        })?;
+        let is_transposed =
+            facts.dims.len() == 2 && order.map_or(facts.from_matlab, |order| order == Order::ColumnMajor);
+        Ok(Self { path: path.into(), name: name.into(), facts, is_transposed, datatype })
+    }
+
+    pub fn shape(&self) -> [usize; 2] {
+        let [rows, cols] = [self.facts.dims[0], self.facts.dims.get(1).copied().unwrap_or(1)];
+        if self.is_transposed { [cols, rows] } else { [rows, cols] }
+    }
+
+    /// Whether it has one dimension.
+    pub fn is_flat(&self) -> bool {
+        self.facts.dims.len() == 1
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { is_transposed: !self.is_transposed, ..self }
+    }
+
+    /// The number that its elements can be read as.
+    pub fn number(&self) -> Result<Number> {
+        self.facts
+            .stored
+            .number
+            .clone()
+            .map_err(|what| error!(Invalid, "{self} holds {what}, not numbers").agreed())
+    }
+
+    /// How to hold its elements so that they can be written back unchanged, and on rank 0 the type
+    /// to write them as, unless that is the usual one for the cell.
+    pub fn exact(&self) -> Result<(Cell, Option<Datatype>)> {
+        match &self.facts.stored {
+            Stored { number: Ok(number), is_exact: true, .. } => {
+                Ok((Cell::Number(*number), self.datatype.clone().filter(|_| !number.scalar().is_complex())))
+            }
+            Stored { is_plain: true, size, .. } => Ok((Cell::Opaque(*size), self.datatype.clone())),
+            _ => Err(error!(
+                Invalid,
+                "{self} holds elements of varying size or references, which cannot be moved"
+            )
+            .agreed()),
+        }
+    }
+
+    /// Fills `tile`, whose elements are `cell`: a scalar, or what [`exact`](Self::exact) gave.
+    /// Every rank must call it.
+    pub fn read(&self, tile: &Tile<'_>, cell: Cell) -> Result<()> {
+        if self.shape().contains(&0) {
+            return Ok(());
+        }
+        let (comm, failed) =
+            (tile.comm, |cause| error!(Invalid, "{self} cannot be read: {}", raw::cause(&cause)));
+        // HDF5 changes no more than the byte order: its other conversions are slow and not collective.
+        let own = if matches!(cell, Cell::Opaque(_)) { None } else { Some(self.number()?) };
+        let conversion = match (own, cell) {
+            (Some(own), Cell::Number(Number::Scalar(scalar))) if Cell::Number(own) != cell => {
+                Some((own, scalar))
+            }
+            _ => None,
+        };
+        let memory_type =
+            own.map(|own| raw::datatype(own, &self.facts.stored.parts)).transpose().map_err(failed);
+        let (memory_type, mut staging) =
+            comm.agree_on("read", memory_type.and_then(|kind| Ok((kind, Staging::new(comm.device())?))))?;
+        let (path, dataset, is_contiguous) = (&self.path, &self.name, self.facts.is_contiguous);
+        let target =
+            Target { path, dataset, mode: OpenMode::Read, is_contiguous, memory_type, failed: &failed };
+
+        let own_size = own.map_or(tile.size, Number::size);
+        let stored = if self.is_transposed { tile.layout.transposed() } else { tile.layout.clone() };
+        let limit = comm.limits().slab / own_size.max(tile.size);
+        let (mut unconverted, mut untransposed, threads) = (Vec::new(), Vec::new(), comm.device().threads());
+        target.run(comm, pieces(&stored, comm.rank(), limit), |[outer, inner], transfer| {
+            let count = outer.local.len() * inner.local.len();
+            let mut read = |bytes: &mut [u8]| {
+                let Some((own, scalar)) = conversion else { return transfer(Buffer::Into(bytes)) };
+                let numbers = scratch(&mut unconverted, count * own_size);
+                transfer(Buffer::Into(numbers))
+                    .map(|()| threads.install(|| convert((own, numbers), (scalar, bytes))))
+            };
+            let [outer, inner] = [outer, inner].map(|stripes| stripes.local.clone());
+            if !self.is_transposed {
+                return staging.write(tile.region.cells([outer, inner], tile.size), read);
+            }
+            let (slab, shape) = (scratch(&mut untransposed, count * tile.size), [inner.len(), outer.len()]);
+            read(slab)?;
+            staging.write(tile.region.cells([inner, outer], tile.size), |bytes| {
+                threads.install(|| transpose(slab, bytes, shape, tile.size));
+                Ok(())
+            })
+        })
+    }
+}
+
+impl fmt::Display for Input {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in {}", self.name, self.path.display())
+    }
+}
+
+/// `len` bytes that are aligned for any number.
+fn scratch(words: &mut Vec<u128>, len: usize) -> &mut [u8] {
+    words.resize(words.len().max(len.div_ceil(16)), 0);
+    &mut bytemuck::cast_slice_mut(words)[..len]
+}
+
+fn open(path: &Path) -> Result<File> {
+    let refused = |why: &dyn fmt::Display| error!(Invalid, "cannot read {}: {why}", path.display());
+    // Opening a pipe would wait for a writer.
+    if !std::fs::metadata(path).map_err(|cause| refused(&cause))?.is_file() {
+        return Err(refused(&"it is not a file"));
+    }
+    raw::open(path, OpenMode::Read).map_err(|cause| match raw::cause(&cause) {
+        cause if cause.contains("signature not found") => {
+            refused(&"it is not an HDF5 file (MATLAB writes one with -v7.3)")
+        }
+        cause => refused(&cause),
+    })
+}
+
+fn find(file: &File, path: &Path, name: &str) -> Result<Dataset> {
+    const LISTED: usize = 20;
+    file.dataset(name).map_err(|cause| {
+        let mut names = Vec::new();
+        list(file, "", &mut 10_000, &mut names);
+        let problem = if file.group(name).is_ok() {
+            "is a group, not a dataset".into()
+        } else if file.link_exists(name) {
+            format!("cannot be opened: {}", raw::cause(&cause))
+        } else {
+            "does not exist".into()
+        };
+        names.sort_by_cached_key(|other| strsim::levenshtein(name, other));
+        let rest = if names.len() > LISTED { ", ..." } else { "" };
+        let known =
+            if names.is_empty() { "none".into() } else { names[..names.len().min(LISTED)].join(", ") };
+        error!(Invalid, "{name} in {} {problem}; its datasets are: {known}{rest}", path.display())
+    })
+}
+
+/// Collects the datasets below `group`, looking at no more than `budget` links: groups can form loops.
+fn list(group: &Group, prefix: &str, budget: &mut usize, names: &mut Vec<String>) {
+    const DEEPEST: usize = 16;
+    for (name, link) in
+        group.links(hdf5::IndexType::Name, hdf5::IterationOrder::Increasing).unwrap_or_default()
+    {
+        if *budget == 0 {
+            return;
+        }
+        *budget -= 1;
+        let full = format!("{prefix}/{name}");
+        if link.link_type == LinkType::External {
+            continue;
+        } else if group.dataset(&name).is_ok() {
+            names.push(full);
+        } else if let Ok(inner) = group.group(&name)
+            && link.link_type == LinkType::Hard
+            && full.matches('/').count() < DEEPEST
+        {
+            list(&inner, &full, budget, names);
+        }
+    }
+}
+
+/// The inner error says why the dataset is no matrix, and continues a sentence that names it.
+fn examine(dataset: &Dataset, datatype: &Datatype) -> hdf5::Result<Result<Facts>> {
+    let class = dataset.attr("MATLAB_class").ok().map(|class| {
+        let fixed = class.read_scalar::<FixedAscii<32>>().map(|text| text.to_string());
+        let ascii = |_| class.read_scalar::<VarLenAscii>().map(|text| text.to_string());
+        fixed
+            .or_else(ascii)
+            .or_else(|_| class.read_scalar::<VarLenUnicode>().map(|text| text.to_string()))
+            .unwrap_or_default()
+    });
+    let (mut dims, mut stored) = (dataset.get_shape()?, raw::classify(datatype)?);
+    if class.as_deref() == Some("char") {
+        (stored.number, stored.is_exact) = (Err("text".into()), false);
+    }
+    // MATLAB stores an empty matrix as the list of its sizes.
+    if class.is_some() && dataset.attr("MATLAB_empty").is_ok() && dims == [2] {
+        let sizes: Vec<usize> =
+            dataset.read_raw::<u64>()?.into_iter().rev().map(|len| len as usize).collect();
+        if sizes.contains(&0) {
+            dims = sizes;
+        }
+    }
+    let is_contiguous = dataset.offset().is_some();
+    let (missing, from_matlab) = (raw::missing_filter(dataset)?, class.is_some());
+    Ok((|| {
+        ensure!(
+            (1..=2).contains(&dims.len()),
+            "has {} dimensions {dims:?}, and only 1 or 2 make a matrix",
+            dims.len()
+        );
+        if let Some(filter) = missing {
+            return Err(error!(
+                Invalid,
+                "needs HDF5 filter {filter}, which is not installed; HDF5_PLUGIN_PATH says where to look"
+            ));
+        }
+        let shape = [dims[0], dims.get(1).copied().unwrap_or(1)];
+        Layout::blocked(shape, Grid::new(1, 1)?).map_err(|why| why.within("cannot be used"))?;
+        Ok(Facts { dims, stored, is_contiguous, from_matlab })
+    })())
+}

@@ -1,0 +1,21 @@
+//! HDF5 to and from distributed arrays. Each rank reads and writes its own part, a slab at a time.
+
+mod cell;
+mod input;
+mod output;
+mod raw;
+mod selection;
+mod transfer;
+
+pub(crate) use cell::{Cell, Number, convert};
+pub(crate) use input::{Input, Order};
+pub(crate) use output::{Attribute, Output, Slot};
+
+use crate::comm::LibraryInfo;
+
+/// The HDF5 library that this build is linked to.
+pub(crate) fn library() -> LibraryInfo {
+    let (major, minor, patch) = hdf5::library_version();
+    let kind = if cfg!(parallel_hdf5) { "parallel" } else { "serial" };
+    LibraryInfo { name: "HDF5", found: true, detail: format!("{major}.{minor}.{patch}, {kind}") }
+}

@@ -1,0 +1,288 @@
+//! The calls that the `hdf5` crate's safe layer lacks. All of this module's `unsafe` is here.
+
+use std::ffi::{CStr, c_char};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::ptr::null_mut;
+
+use hdf5::sync::sync;
+use hdf5::types::{CompoundField, CompoundType, FloatSize, IntSize, TypeDescriptor};
+use hdf5::{Dataset, Dataspace, Datatype, File, FileBuilder, OpenMode, h5check};
+use hdf5_sys::h5p::H5P_DEFAULT;
+use hdf5_sys::h5t::H5T_class_t as Class;
+use hdf5_sys::{h5, h5d, h5p, h5s, h5t, h5z};
+use serde::{Deserialize, Serialize};
+
+use super::cell::Number;
+use super::selection::Stripes;
+use crate::element::ScalarType;
+use crate::transport::mpi::MpiComm;
+
+/// The cause of a failure, without the stack of HDF5's own functions above it.
+pub(super) fn cause(error: &hdf5::Error) -> String {
+    let stack = error.stack();
+    let text =
+        stack.as_deref().and_then(<[_]>::last).map_or_else(|| error.to_string(), |frame| frame.desc().into());
+    let from_system = text.split_once("error message = '").and_then(|(_, rest)| rest.split_once('\''));
+    from_system.map_or(&*text, |(message, _)| message).into()
+}
+
+/// Opens a file for this rank alone. It takes no lock, which many cluster file systems refuse.
+pub(super) fn open(path: &Path, mode: OpenMode) -> hdf5::Result<File> {
+    FileBuilder::new().with_fapl(|access| access.file_locking(false)).open_as(path, mode)
+}
+
+/// Whether the ranks can open this file together.
+///
+/// MPI-IO reads a colon as the end of a driver's name, and Open MPI's overruns a buffer on a long path.
+pub(super) fn can_open_together(path: &Path) -> bool {
+    let name = path.as_os_str().as_encoded_bytes();
+    cfg!(parallel_hdf5) && name.len() <= 200 && !name.contains(&b':')
+}
+
+/// Opens a file on all ranks, and returns it with the property list for collective transfers.
+#[cfg(parallel_hdf5)]
+pub(super) fn open_together(
+    comm: &MpiComm,
+    path: &Path,
+    mode: OpenMode,
+) -> hdf5::Result<(File, hdf5::PropertyList)> {
+    use hdf5_sys::h5i::hid_t;
+    use mpi::ffi::{MPI_Comm, MPI_Info, RSMPI_INFO_NULL};
+
+    // The crate declares this only under a feature that would rule out a serial HDF5.
+    unsafe extern "C" {
+        fn H5Pset_fapl_mpio(list: hid_t, comm: MPI_Comm, info: MPI_Info) -> h5::herr_t;
+    }
+    let name =
+        std::ffi::CString::new(path.as_os_str().as_encoded_bytes()).map_err(|cause| cause.to_string())?;
+    let access = hdf5::plist::FileAccess::build().file_locking(false).finish()?;
+    let flags =
+        if mode == OpenMode::Read { hdf5_sys::h5f::H5F_ACC_RDONLY } else { hdf5_sys::h5f::H5F_ACC_RDWR };
+    // SAFETY: the communicator and the lists are live, and each new id is given one owner.
+    sync(|| unsafe {
+        let transfer: hdf5::PropertyList =
+            hdf5::from_id(h5check(h5p::H5Pcreate(*hdf5::globals::H5P_DATASET_XFER))?)?;
+        h5check(h5p::H5Pset_dxpl_mpio(transfer.id(), h5p::H5FD_mpio_xfer_t::H5FD_MPIO_COLLECTIVE))?;
+        h5check(H5Pset_fapl_mpio(access.id(), comm.raw(), RSMPI_INFO_NULL))?;
+        Ok((hdf5::from_id(h5check(hdf5_sys::h5f::H5Fopen(name.as_ptr(), flags, access.id()))?)?, transfer))
+    })
+}
+
+#[cfg(not(parallel_hdf5))]
+pub(super) fn open_together(_: &MpiComm, _: &Path, _: OpenMode) -> hdf5::Result<(File, hdf5::PropertyList)> {
+    Err("this HDF5 is serial".into())
+}
+
+/// One end of a transfer: the memory, and which way the data goes.
+pub(super) enum Buffer<'a> {
+    Into(&'a mut [u8]),
+    From(&'a [u8]),
+}
+
+/// Moves `piece` of a dataset of one or two dimensions, or joins a collective transfer with nothing.
+pub(super) fn transfer(
+    dataset: &Dataset,
+    list: Option<&hdf5::PropertyList>,
+    memory_type: &Datatype,
+    piece: Option<&[Stripes; 2]>,
+    buffer: Buffer<'_>,
+) -> hdf5::Result<()> {
+    let (in_file, list) = (dataset.space()?, list.map_or(H5P_DEFAULT, |list| list.id()));
+    let dims = in_file.ndim();
+    let shape = piece.map_or([0, 0], |piece| piece.each_ref().map(|stripes| stripes.local.len()));
+    let len = match &buffer {
+        Buffer::Into(bytes) => bytes.len(),
+        Buffer::From(bytes) => bytes.len(),
+    };
+    if !(1..=2).contains(&dims) || shape[..dims].iter().product::<usize>() * memory_type.size() != len {
+        return Err("the dataset has changed since the job started".into());
+    }
+    // With the same shape on both sides HDF5 moves rows, and otherwise single elements.
+    let in_memory = Dataspace::try_new(&shape.map(|len| len.max(1))[..dims])?;
+    // SAFETY: each array has an entry for each dimension, and the buffer holds the selection.
+    sync(|| unsafe {
+        if let Some(piece) = piece {
+            let fields: [fn(&Stripes) -> usize; 4] = [|s| s.start, |s| s.stride, |s| s.count, |s| s.block];
+            let values = fields.map(|field| piece.each_ref().map(|stripes| field(stripes) as h5::hsize_t));
+            let ([start, stride, count, block], set) =
+                (values.each_ref().map(|pair| pair.as_ptr()), h5s::H5S_SELECT_SET);
+            h5check(h5s::H5Sselect_hyperslab(in_file.id(), set, start, stride, count, block))?;
+        } else {
+            h5check(h5s::H5Sselect_none(in_file.id()))?;
+            h5check(h5s::H5Sselect_none(in_memory.id()))?;
+        }
+        let (dataset, kind, memory, file) = (dataset.id(), memory_type.id(), in_memory.id(), in_file.id());
+        h5check(match buffer {
+            Buffer::Into(bytes) => h5d::H5Dread(dataset, kind, memory, file, list, bytes.as_mut_ptr().cast()),
+            Buffer::From(bytes) => h5d::H5Dwrite(dataset, kind, memory, file, list, bytes.as_ptr().cast()),
+        })
+        .map(drop)
+    })
+}
+
+/// What a file's element type is good for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Stored {
+    pub size: usize,
+    /// What it can be read as, or else what it is, in words.
+    pub number: Result<Number, String>,
+    /// Whether that number can be written back as this type with nothing lost.
+    pub is_exact: bool,
+    /// Whether an element holds its whole value, and so means the same in another file.
+    pub is_plain: bool,
+    /// What a complex type calls its real and imaginary parts.
+    pub parts: [String; 2],
+}
+
+/// What h5py calls the parts of a complex number.
+pub(super) fn usual_parts() -> [String; 2] {
+    ["r", "i"].map(String::from)
+}
+
+fn class(datatype: &Datatype) -> Class {
+    // SAFETY: the type is live.
+    sync(|| unsafe { h5t::H5Tget_class(datatype.id()) })
+}
+
+/// The members of a compound type; the base of an array or enum; nothing for other types.
+fn inner_types(datatype: &Datatype) -> hdf5::Result<Vec<(String, Datatype)>> {
+    let id = datatype.id();
+    // SAFETY: the type is live and of the class that each call needs. The name is freed once.
+    sync(|| unsafe {
+        match class(datatype) {
+            Class::H5T_ARRAY | Class::H5T_ENUM => {
+                Ok(vec![(String::new(), hdf5::from_id(h5check(h5t::H5Tget_super(id))?)?)])
+            }
+            Class::H5T_COMPOUND => (0..h5check(h5t::H5Tget_nmembers(id))? as u32)
+                .map(|index| {
+                    let raw = h5t::H5Tget_member_name(id, index);
+                    let name = if raw.is_null() {
+                        String::new()
+                    } else {
+                        CStr::from_ptr(raw).to_string_lossy().into()
+                    };
+                    h5::H5free_memory(raw.cast());
+                    Ok((name, hdf5::from_id(h5check(h5t::H5Tget_member_type(id, index))?)?))
+                })
+                .collect(),
+            _ => Ok(Vec::new()),
+        }
+    })
+}
+
+pub(super) fn classify(datatype: &Datatype) -> hdf5::Result<Stored> {
+    let (id, size) = (datatype.id(), datatype.size());
+    let inner = inner_types(datatype)?;
+    let members = inner.iter().map(|(_, member)| classify(member)).collect::<hdf5::Result<Vec<_>>>()?;
+    let is_plain = members.iter().all(|member| member.is_plain);
+    let stored = |number, is_exact| Stored { size, number, is_exact, is_plain, parts: usual_parts() };
+    let other = |what: &str| stored(Err(what.into()), false);
+    // SAFETY: the type is live, and of the class that each call needs.
+    Ok(sync(|| unsafe {
+        match class(datatype) {
+            Class::H5T_INTEGER => {
+                let signed = h5t::H5Tget_sign(id) != h5t::H5T_sign_t::H5T_SGN_NONE;
+                let number = if size <= 8 {
+                    Number::Integer { signed, size: size.next_power_of_two() }
+                } else {
+                    Number::Scalar(ScalarType::F64)
+                };
+                stored(Ok(number), number.size() == size)
+            }
+            Class::H5T_FLOAT => match (size, h5t::H5Tget_ebias(id)) {
+                (2, 15) => stored(Ok(Number::Half), true),
+                (..=4, bias) => stored(Ok(Number::Scalar(ScalarType::F32)), (size, bias) == (4, 127)),
+                (_, bias) => stored(Ok(Number::Scalar(ScalarType::F64)), (size, bias) == (8, 1023)),
+            },
+            Class::H5T_ENUM => Stored { is_exact: false, ..members[0].clone() },
+            Class::H5T_COMPOUND => complex(&inner, &members, size).unwrap_or_else(|| {
+                let names: Vec<_> = inner.iter().map(|(name, _)| &**name).collect();
+                other(&format!("records of {}", names.join(", ")))
+            }),
+            Class::H5T_STRING => Stored { is_plain: h5t::H5Tis_variable_str(id) == 0, ..other("text") },
+            Class::H5T_VLEN => Stored { is_plain: false, ..other("lists of varying length") },
+            Class::H5T_REFERENCE => Stored { is_plain: false, ..other("references") },
+            Class::H5T_ARRAY => other("an array in each element"),
+            _ => other("values that are not numbers"),
+        }
+    }))
+}
+
+/// The complex number that a compound type is, if it is one.
+fn complex(inner: &[(String, Datatype)], members: &[Stored], size: usize) -> Option<Stored> {
+    let part = |names: &[&str]| {
+        inner.iter().find(|(name, _)| names.contains(&&*name.to_lowercase())).map(|(name, _)| name.clone())
+    };
+    let parts = [part(&["r", "re", "real"])?, part(&["i", "im", "img", "imag"])?];
+    let [Stored { number: Ok(re), .. }, Stored { number: Ok(im), .. }] = members else { return None };
+    let scalar = ScalarType::of(true, re.scalar().is_double() || im.scalar().is_double());
+    let is_exact =
+        re == im && *re == Number::Scalar(ScalarType::of(false, scalar.is_double())) && members[0].is_exact;
+    let is_real = !re.scalar().is_complex() && !im.scalar().is_complex();
+    is_real.then_some(Stored { size, number: Ok(Number::Scalar(scalar)), is_exact, is_plain: true, parts })
+}
+
+/// The type of a number in memory. HDF5 matches the parts of a complex one by name.
+pub(super) fn datatype(number: Number, parts: &[String; 2]) -> hdf5::Result<Datatype> {
+    let float = |double| TypeDescriptor::Float(if double { FloatSize::U8 } else { FloatSize::U4 });
+    Datatype::from_descriptor(&match number {
+        Number::Integer { signed, size } => {
+            let size = IntSize::from_int(size).unwrap_or(IntSize::U8);
+            if signed { TypeDescriptor::Integer(size) } else { TypeDescriptor::Unsigned(size) }
+        }
+        Number::Half => TypeDescriptor::Float(FloatSize::U2),
+        Number::Scalar(scalar) if scalar.is_complex() => {
+            let field = |index: usize| {
+                CompoundField::new(&parts[index], float(scalar.is_double()), index * scalar.size() / 2, index)
+            };
+            TypeDescriptor::Compound(CompoundType { fields: vec![field(0), field(1)], size: scalar.size() })
+        }
+        Number::Scalar(scalar) => float(scalar.is_double()),
+    })
+}
+
+/// A dataset's type, free of its file.
+pub(super) fn type_of(dataset: &Dataset) -> hdf5::Result<Datatype> {
+    // SAFETY: the dataset is live, and the new id is given one owner.
+    sync(|| unsafe { hdf5::from_id(h5check(h5t::H5Tcopy(dataset.id()))?) })
+}
+
+/// The first filter of a dataset that this HDF5 cannot undo.
+pub(super) fn missing_filter(dataset: &Dataset) -> hdf5::Result<Option<String>> {
+    // SAFETY: the list is live, and the name's buffer is longer than stated and so ends in a NUL.
+    sync(|| unsafe {
+        let list: hdf5::PropertyList = hdf5::from_id(h5check(h5d::H5Dget_create_plist(dataset.id()))?)?;
+        for index in 0..h5check(h5p::H5Pget_nfilters(list.id()))? as u32 {
+            let (mut name, mut flags, mut values) = ([0 as c_char; 65], 0, 0);
+            let text = name.as_mut_ptr();
+            let id = h5check(h5p::H5Pget_filter2(
+                list.id(),
+                index,
+                &mut flags,
+                &mut values,
+                null_mut(),
+                64,
+                text,
+                null_mut(),
+            ))?;
+            if h5z::H5Zfilter_avail(id) <= 0 {
+                let name = CStr::from_ptr(name.as_ptr()).to_string_lossy();
+                let name = name.split([';', ':']).next().unwrap_or_default();
+                return Ok(Some(if name.is_empty() { id.to_string() } else { format!("{id} ({name})") }));
+            }
+        }
+        Ok(None)
+    })
+}
+
+/// Takes the disk space for a file's holes now, where the file system can.
+pub(super) fn reserve(file: &std::fs::File) -> std::io::Result<()> {
+    let len = file.metadata()?.len();
+    // SAFETY: the descriptor is open.
+    let failure = (unsafe { libc::fallocate(file.as_raw_fd(), 0, 0, len as libc::off_t) } != 0)
+        .then(std::io::Error::last_os_error);
+    failure
+        .filter(|cause| matches!(cause.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT | libc::EFBIG)))
+        .map_or(Ok(()), Err)
+}

@@ -1,0 +1,143 @@
+//! Takes all ranks through the pieces of one dataset in step.
+//!
+//! The ranks vote before each round of pieces. So none enters a collective HDF5 call that another
+//! has given up on, and no wait lasts longer than one piece takes.
+
+use std::path::Path;
+
+use hdf5::{Dataset, Datatype, File, OpenMode, PropertyList};
+
+use super::raw::{self, Buffer};
+use super::selection::Stripes;
+use crate::comm::{Ballot, Comm};
+use crate::error::{Error, Result};
+use crate::transport::mpi::Library;
+use crate::transport::progress;
+
+/// A dataset, and how to report a failure with it.
+pub(super) struct Target<'a> {
+    pub path: &'a Path,
+    pub dataset: &'a str,
+    pub mode: OpenMode,
+    /// Whether collective MPI-IO suits it: it does contiguous data, and gains nothing on chunks.
+    pub is_contiguous: bool,
+    /// The type in memory. Without one, the bytes move as the file has them.
+    pub memory_type: Option<Datatype>,
+    pub failed: &'a dyn Fn(hdf5::Error) -> Error,
+}
+
+/// A dataset that this rank has open. The file closes last.
+pub(super) struct Open {
+    memory_type: Datatype,
+    /// Present if transfers are collective.
+    list: Option<PropertyList>,
+    dataset: Dataset,
+    file: File,
+}
+
+/// Moves one piece between the file and a buffer.
+pub(super) type Move<'a> = &'a mut dyn FnMut(Buffer<'_>) -> Result<()>;
+
+impl Target<'_> {
+    /// Calls `step` with each piece, and the function that moves it. Every rank must call it.
+    pub fn run(
+        &self,
+        comm: &Comm,
+        mut pieces: impl Iterator<Item = [Stripes; 2]>,
+        mut step: impl FnMut(&[Stripes; 2], Move<'_>) -> Result<()>,
+    ) -> Result<()> {
+        if self.is_contiguous && comm.size() > 1 && raw::can_open_together(self.path) {
+            comm.barrier()?;
+            let opened = {
+                let _mpi = Library::lock();
+                raw::open_together(comm.mpi(), self.path, self.mode)
+                    .and_then(|(file, list)| self.open_in(file, Some(list)))
+            };
+            // Closing is collective too, so the file stays open unless all ranks can close it.
+            let opened = std::mem::ManuallyDrop::new(opened.map_err(self.failed));
+            match comm.agree_on("open a file", opened.as_ref().map_err(Clone::clone)) {
+                Ok(open) => {
+                    let outcome = self.rounds(comm, Ok(Some(open)), &mut pieces, &mut step);
+                    if outcome.as_ref().is_err_and(|failure| !failure.is_agreed()) {
+                        return outcome;
+                    }
+                    let closed = std::mem::ManuallyDrop::into_inner(opened).and_then(|open| self.close(open));
+                    return outcome.and(comm.agree_on("close a file", closed));
+                }
+                Err(failure) if failure.is_agreed() => log::info!("going on without MPI-IO: {failure}"),
+                Err(failure) => return Err(failure),
+            }
+        }
+        // Without MPI-IO any number of ranks can read a file, but only one can write it.
+        let turns = if self.mode == OpenMode::Read { 1 } else { comm.size() };
+        (0..turns).try_for_each(|turn| {
+            let open = || raw::open(self.path, self.mode).and_then(|file| self.open_in(file, None));
+            let open = (turns == 1 || turn == comm.rank()).then(open).transpose().map_err(self.failed);
+            self.rounds(
+                comm,
+                open.as_ref().map(Option::as_ref).map_err(Clone::clone),
+                &mut pieces,
+                &mut step,
+            )?;
+            comm.agree_on("close a file", open?.map_or(Ok(()), |open| self.close(open)))
+        })
+    }
+
+    fn open_in(&self, file: File, list: Option<PropertyList>) -> hdf5::Result<Open> {
+        let dataset = file.dataset(self.dataset)?;
+        let memory_type = self.memory_type.clone().map_or_else(|| dataset.dtype(), Ok)?;
+        Ok(Open { memory_type, list, dataset, file })
+    }
+
+    fn close(&self, Open { memory_type, list, dataset, file }: Open) -> Result<()> {
+        let _mpi = Library::lock();
+        // Small writes wait in the dataset's buffer, and dropping it would hide their failure.
+        let flushed = if self.mode == OpenMode::Read || list.is_some() { Ok(()) } else { file.flush() };
+        drop((memory_type, dataset));
+        flushed.and(file.close()).map_err(self.failed)
+    }
+
+    /// Rounds of one piece from each rank that has the dataset open, until none has any left.
+    fn rounds(
+        &self,
+        comm: &Comm,
+        open: Result<Option<&Open>>,
+        pieces: &mut impl Iterator<Item = [Stripes; 2]>,
+        step: &mut impl FnMut(&[Stripes; 2], Move<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (open, mut outcome) = open.map_or_else(|failure| (None, Err(failure)), |open| (open, Ok(())));
+        loop {
+            let piece = open.and_then(|_| pieces.next());
+            let ballot = outcome.map(|()| Ballot { least: piece.is_none().into(), ..Ballot::default() });
+            if progress::block_on(comm.vote(comm.next_key(), "read or write a slab", ballot))?.least == 1 {
+                return Ok(());
+            }
+            outcome = open.map_or(Ok(()), |open| self.round(open, piece.as_ref(), step));
+        }
+    }
+
+    fn round(
+        &self,
+        open: &Open,
+        piece: Option<&[Stripes; 2]>,
+        step: &mut impl FnMut(&[Stripes; 2], Move<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let transfer = |piece, buffer: Buffer<'_>| {
+            let _mpi = open.list.is_some().then(Library::lock);
+            raw::transfer(&open.dataset, open.list.as_ref(), &open.memory_type, piece, buffer)
+                .map_err(self.failed)
+        };
+        let mut joined = false;
+        let outcome = piece.map_or(Ok(()), |stripes| {
+            step(stripes, &mut |buffer| {
+                joined = true;
+                transfer(piece, buffer)
+            })
+        });
+        if joined || open.list.is_none() {
+            return outcome;
+        }
+        let nothing = if self.mode == OpenMode::Read { Buffer::Into(&mut []) } else { Buffer::From(&[]) };
+        outcome.and(transfer(None, nothing))
+    }
+}

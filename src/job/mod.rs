@@ -1,0 +1,152 @@
+//! Jobs: from TOML to steps to a report and an HDF5 file.
+
+mod alltoallv;
+mod gemm;
+mod report;
+mod run;
+mod settings;
+mod source;
+mod step;
+mod tree;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+pub use report::StepReport;
+pub use run::Run;
+pub use settings::Overrides;
+use source::Origin;
+use step::Step;
+use tree::{Node, Place};
+
+use crate::comm::{Comm, LibraryInfo, Options};
+use crate::error::Result;
+
+type Parse = fn(&Node) -> Result<Box<dyn Step>>;
+
+/// Every kind of step: its `op`, its keys, and its reader.
+const OPS: [(&str, &[&str], Parse); 2] =
+    [("gemm", gemm::KEYS, gemm::parse), ("alltoallv", alltoallv::KEYS, alltoallv::parse)];
+
+/// A job file that has been read. `docs/jobs.md` describes the format.
+///
+/// ```no_run
+/// use rankweave::{Comm, Job, Overrides};
+///
+/// let job = Job::load("job.toml", &Overrides::default())?;
+/// let comm = Comm::init(job.options())?;
+/// for report in job.run(&comm)? {
+///     println!("{} took {} s", report.result, report.compute_seconds);
+/// }
+/// # Ok::<(), rankweave::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Job {
+    path: PathBuf,
+    text: String,
+    overrides: Overrides,
+    options: Options,
+    output: PathBuf,
+    steps: Vec<Entry>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    op: &'static str,
+    place: Place,
+    step: Box<dyn Step>,
+}
+
+impl Job {
+    /// Reads a job and checks its keys. It needs no MPI, and opens no data file.
+    pub fn load(path: impl AsRef<Path>, overrides: &Overrides) -> Result<Self> {
+        let (path, text) = (path.as_ref(), tree::read(path.as_ref())?);
+        let mut root = Node::parse(&text, path)?;
+        overrides.apply(&mut root)?;
+        let table = root.table(&["runtime", "output", "step"])?;
+        let options = overrides.options_with(table.get("runtime"))?;
+        let named = table.read("output", |node| node.table(&["file"])?.read("file", Node::path))?.flatten();
+        let steps = table.read("step", |node| node.items("written as [[step]]"))?.unwrap_or_default();
+        let steps = steps.iter().map(Entry::parse).collect::<Result<Vec<_>>>()?;
+        if steps.is_empty() {
+            return Err(root.place.error("the job has no [[step]]"));
+        }
+        check_names(&steps)?;
+        let unnamed = || {
+            root.place
+                .error("the job names no output: add [output] with file = \"result.h5\", or give --output")
+        };
+        let output = overrides.output.clone().or(named).ok_or_else(unnamed)?;
+        Ok(Self { path: path.into(), text, overrides: overrides.clone(), options, output, steps })
+    }
+
+    /// What the job, its profile and its overrides ask of the communicator.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// Checks the whole job against its files and this communicator, and reserves the output.
+    /// Nothing is computed yet. Every rank must call it, with the same job.
+    pub fn start(&self, comm: &Comm) -> Result<Run<'_>> {
+        Run::start(self, comm)
+    }
+
+    /// Starts the job, runs every step and finishes it.
+    pub fn run(&self, comm: &Comm) -> Result<Vec<StepReport>> {
+        let mut run = self.start(comm)?;
+        let reports = std::iter::from_fn(|| run.step().transpose()).collect::<Result<_>>()?;
+        run.finish().map(|_| reports)
+    }
+
+    /// The library that jobs read and write their files with.
+    pub fn library() -> LibraryInfo {
+        crate::io::library()
+    }
+
+    /// Every file that the job reads.
+    fn inputs(&self) -> Vec<PathBuf> {
+        let data =
+            self.steps.iter().flat_map(|entry| entry.step.sources()).filter_map(|source| {
+                match &source.origin {
+                    Origin::File { path, .. } => Some(path),
+                    _ => None,
+                }
+            });
+        data.chain([&self.path]).chain(&self.overrides.profile).cloned().collect()
+    }
+}
+
+impl Entry {
+    fn parse(node: &Node) -> Result<Self> {
+        let Some(op) = node.get("op") else {
+            // It may be the `op` that is misspelt.
+            let mut keys = OPS.map(|(_, keys, _)| keys).concat();
+            let mut seen = BTreeSet::new();
+            keys.retain(|key| seen.insert(*key));
+            node.table(&keys)?;
+            return Err(node.place.error("the step needs the key `op`"));
+        };
+        let (op, _, parse) = op.choice(&OPS.map(|kind| (kind.0, kind)))?;
+        Ok(Self { op, place: node.place.clone(), step: parse(node)? })
+    }
+}
+
+/// Refuses a result that has the name of another, or of a group that holds another.
+fn check_names(steps: &[Entry]) -> Result<()> {
+    let mut names = BTreeSet::new();
+    for Entry { place, step, .. } in steps {
+        for name in step.results() {
+            let inside = format!("{name}/");
+            let below =
+                names.range(inside.clone()..).next().filter(|other: &&String| other.starts_with(&inside));
+            let above = || inside.match_indices('/').find_map(|(end, _)| names.get(&inside[..end]));
+            if let Some(other) = below.or_else(above) {
+                return Err(
+                    place.error(format_args!("the result {name} clashes with the earlier result {other}"))
+                );
+            }
+            names.insert(name);
+        }
+    }
+    Ok(())
+}

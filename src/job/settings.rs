@@ -1,0 +1,139 @@
+//! The `[runtime]` table of a job or a profile.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::tree::{self, Node, Value};
+use crate::comm::Options;
+use crate::device::Backend;
+use crate::error::Result;
+use crate::transport::Transport;
+
+const KEYS: &[&str] = &[
+    "backend",
+    "transport",
+    "timeout",
+    "device_memory",
+    "threads",
+    #[cfg(feature = "testing")]
+    "cut_at",
+    #[cfg(feature = "testing")]
+    "pretend_nodes",
+];
+
+const BACKENDS: &[(&str, Backend)] = &[
+    ("auto", Backend::Auto),
+    ("cpu", Backend::Cpu),
+    ("cuda", Backend::Cuda),
+    ("hip", Backend::Hip),
+    #[cfg(feature = "testing")]
+    ("strict", Backend::Strict),
+];
+
+const TRANSPORTS: &[(&str, Transport)] =
+    &[("auto", Transport::Auto), ("mpi", Transport::Mpi), ("nccl", Transport::Nccl), ("ipc", Transport::Ipc)];
+
+/// What the command line adds to a job file.
+///
+/// ```
+/// let overrides = rankweave::Overrides::default().set("runtime.backend=cpu").output("other.h5");
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub(super) settings: Vec<String>,
+    pub(super) profile: Option<PathBuf>,
+    pub(super) output: Option<PathBuf>,
+    pub(super) force: bool,
+}
+
+impl Overrides {
+    /// Replaces one value of the job, as `KEY=VALUE`: `runtime.backend=cpu`, `step.1.alpha=2`.
+    #[must_use]
+    pub fn set(mut self, setting: impl Into<String>) -> Self {
+        self.settings.push(setting.into());
+        self
+    }
+
+    /// A file whose `[runtime]` table gives what the job leaves open.
+    #[must_use]
+    pub fn profile(self, path: impl Into<PathBuf>) -> Self {
+        Self { profile: Some(path.into()), ..self }
+    }
+
+    /// The output file, in place of the job's.
+    #[must_use]
+    pub fn output(self, path: impl Into<PathBuf>) -> Self {
+        Self { output: Some(path.into()), ..self }
+    }
+
+    /// Whether the output may replace an input, or a file that Rankweave did not write.
+    #[must_use]
+    pub fn force(self, force: bool) -> Self {
+        Self { force, ..self }
+    }
+
+    /// The options that the profile and the settings give without a job.
+    pub fn options(&self) -> Result<Options> {
+        let mut root = Node::parse("", Path::new(""))?;
+        self.apply(&mut root)?;
+        self.options_with(root.table(&["runtime"])?.get("runtime"))
+    }
+
+    pub(super) fn apply(&self, root: &mut Node) -> Result<()> {
+        self.settings.iter().try_for_each(|setting| root.set(setting))
+    }
+
+    /// The defaults, then the profile, then `runtime`.
+    pub(super) fn options_with(&self, runtime: Option<&Node>) -> Result<Options> {
+        let profile = self.profile.as_ref().map(|path| Node::parse(&tree::read(path)?, path)).transpose()?;
+        let profile = profile.as_ref().map(|root| root.table(&["runtime"])).transpose()?;
+        profile
+            .and_then(|root| root.get("runtime"))
+            .into_iter()
+            .chain(runtime)
+            .try_fold(Options::default(), amend)
+    }
+}
+
+fn amend(mut options: Options, runtime: &Node) -> Result<Options> {
+    let table = runtime.table(KEYS)?;
+    macro_rules! take {
+        ($key:ident, $read:expr) => {
+            if let Some(value) = table.read(stringify!($key), $read)? {
+                options = options.$key(value);
+            }
+        };
+    }
+    take!(backend, |node| node.choice(BACKENDS));
+    take!(transport, |node| node.choice(TRANSPORTS));
+    take!(timeout, duration);
+    take!(device_memory, size);
+    take!(threads, |node| node
+        .count(1)
+        .ok()
+        .filter(|&count| count <= 4096)
+        .ok_or_else(|| node.expected("from 1 to 4096")));
+    #[cfg(feature = "testing")]
+    take!(cut_at, size);
+    #[cfg(feature = "testing")]
+    take!(pretend_nodes, |node| node.count(1));
+    Ok(options)
+}
+
+fn duration(node: &Node) -> Result<Duration> {
+    let duration = match &node.value {
+        Value::Text(text) => humantime::parse_duration(&text.to_lowercase()).ok(),
+        _ => node.real().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
+    };
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| node.expected("a time such as \"30s\" or \"10m\""))
+}
+
+fn size(node: &Node) -> Result<usize> {
+    let size = match &node.value {
+        Value::Text(text) => text.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.0 as usize),
+        _ => node.count(1).ok(),
+    };
+    size.filter(|&size| size > 0).ok_or_else(|| node.expected("a size such as \"8GiB\" or \"500 MB\""))
+}

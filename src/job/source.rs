@@ -1,0 +1,253 @@
+//! Where a step's data comes from: as the job names it, as it is found, and as it is loaded.
+
+use std::path::PathBuf;
+
+use hdf5::Datatype;
+use num_complex::Complex64;
+use rustc_hash::FxHashMap;
+
+use super::tree::{Node, Place, Value, nearest};
+use crate::comm::Comm;
+use crate::device::Staging;
+use crate::element::{Scalar, ScalarType, uniform, with_scalar};
+use crate::error::{Result, error};
+use crate::io::{Cell, Input, Number, Order, Slot, convert};
+use crate::layout::{Grid, Layout};
+use crate::matrix::{OwnedTile, Tile, redistribute};
+
+/// A source as the job names it.
+#[derive(Clone, Debug)]
+pub(super) struct Source {
+    pub place: Place,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    File { path: PathBuf, dataset: String, order: Option<Order> },
+    Random { dims: Vec<usize>, seed: u64 },
+    Result(String),
+}
+
+/// A dataset's name with one leading slash, and no empty parts.
+pub(super) fn dataset_name(node: &Node) -> Result<String> {
+    let parts = node.text()?.split('/').filter(|part| !["", "."].contains(part));
+    let name: String = parts.flat_map(|part| ["/", part]).collect();
+    if name.is_empty() { Err(node.expected("a dataset's name such as \"/C\"")) } else { Ok(name) }
+}
+
+impl Source {
+    pub fn parse(node: &Node) -> Result<Self> {
+        const FORMS: &str = "{ file = ..., dataset = ... }, { random = [rows, columns] } or { result = ... }";
+        if !matches!(node.value, Value::Table(_)) {
+            return Err(node.expected(FORMS));
+        }
+        let table = node.table(&["file", "dataset", "order", "random", "seed", "result"])?;
+        let has = |keys: &[&str]| keys.iter().any(|key| table.get(key).is_some());
+        let origin = match [has(&["file", "dataset", "order"]), has(&["random", "seed"]), has(&["result"])] {
+            [true, false, false] => Origin::File {
+                path: table.need("file")?.path()?,
+                dataset: dataset_name(table.need("dataset")?)?,
+                order: table.read("order", |node| {
+                    node.choice(&[("row-major", Order::RowMajor), ("column-major", Order::ColumnMajor)])
+                })?,
+            },
+            [false, true, false] => {
+                let random = table.need("random")?;
+                let dims = match random.items("[rows, columns]")? {
+                    [rows] => vec![rows.count(0)?],
+                    _ => random.pair(0)?.into(),
+                };
+                Layout::blocked(shape_of(&dims), Grid::new(1, 1)?).map_err(|why| why.within(&node.place))?;
+                Origin::Random { dims, seed: table.read("seed", |node| node.count(0))?.unwrap_or(0) as u64 }
+            }
+            [false, false, true] => Origin::Result(dataset_name(table.need("result")?)?),
+            _ => return Err(node.place.error(format_args!("a source is exactly one of {FORMS}"))),
+        };
+        Ok(Self { place: node.place.clone(), origin })
+    }
+
+    /// Finds the data, among the files or the `earlier` results. Every rank must call it.
+    pub fn find(&self, comm: &Comm, earlier: &Promises) -> Result<Array> {
+        let found = match &self.origin {
+            Origin::File { path, dataset, order } => {
+                Input::inspect(comm, path, dataset, *order).map(Array::File)
+            }
+            Origin::Random { dims, seed } => Ok(Array::Random { dims: dims.clone(), seed: *seed }),
+            Origin::Result(name) => earlier.get(name).cloned().map(Array::Result).ok_or_else(|| {
+                let hint = match nearest(name, earlier.keys().map(|name| &**name)) {
+                    "" => String::new(),
+                    nearest => format!("; did you mean {nearest}?"),
+                };
+                error!(Invalid, "no earlier step has the result {name}{hint}").agreed()
+            }),
+        };
+        found.map_err(|failure| failure.within(&self.place))
+    }
+}
+
+fn shape_of(dims: &[usize]) -> [usize; 2] {
+    [dims[0], dims.get(1).copied().unwrap_or(1)]
+}
+
+/// A result, as it is known before its step has run.
+#[derive(Clone)]
+pub(super) struct Promise {
+    pub slot: std::rc::Rc<Slot>,
+    /// Its layout, or a guess where that depends on data that has yet to be computed.
+    pub layout: Layout,
+}
+
+impl Promise {
+    /// The device memory that it takes on a rank.
+    pub fn bytes(&self) -> usize {
+        self.layout.max_tile_bytes(self.slot.cell.size())
+    }
+}
+
+pub(super) type Promises = FxHashMap<String, Promise>;
+
+/// The results that later steps will use, in device memory.
+pub(super) type Results = FxHashMap<String, OwnedTile>;
+
+/// A source that has been found. One of one dimension counts as a column.
+#[derive(Clone)]
+pub(super) enum Array {
+    File(Input),
+    Random { dims: Vec<usize>, seed: u64 },
+    Result(Promise),
+}
+
+/// A tile that a step has made for itself, or an earlier result as it lies.
+pub(super) enum Loaded<'a> {
+    Own(OwnedTile),
+    Shared(&'a OwnedTile),
+}
+
+impl Loaded<'_> {
+    pub fn tile(&self) -> Tile<'_> {
+        match self {
+            Self::Own(tile) => tile.borrow(),
+            Self::Shared(tile) => tile.borrow(),
+        }
+    }
+}
+
+impl Array {
+    pub fn shape(&self) -> [usize; 2] {
+        match self {
+            Self::File(input) => input.shape(),
+            Self::Random { dims, .. } => shape_of(dims),
+            Self::Result(promise) => shape_of(&promise.slot.dims),
+        }
+    }
+
+    /// Its one or two sizes.
+    pub fn dims(&self) -> Vec<usize> {
+        match self {
+            Self::File(input) => input.shape()[..if input.is_flat() { 1 } else { 2 }].into(),
+            Self::Random { dims, .. } => dims.clone(),
+            Self::Result(promise) => promise.slot.dims.clone(),
+        }
+    }
+
+    /// The numbers that it holds. Random ones come in any type.
+    pub fn number(&self) -> Result<Option<Number>> {
+        match self {
+            Self::File(input) => input.number().map(Some),
+            Self::Random { .. } => Ok(None),
+            Self::Result(Promise { slot, .. }) => match slot.cell {
+                Cell::Number(number) => Ok(Some(number)),
+                records => {
+                    Err(error!(Invalid, "the result {} holds {records}, not numbers", slot.name).agreed())
+                }
+            },
+        }
+    }
+
+    /// As [`Input::exact`].
+    pub fn exact(&self) -> Result<(Cell, Option<Datatype>)> {
+        match self {
+            Self::File(input) => input.exact(),
+            Self::Random { .. } => Ok((ScalarType::F64.into(), None)),
+            Self::Result(Promise { slot, .. }) => Ok((slot.cell, slot.datatype.clone())),
+        }
+    }
+
+    /// The earlier result that this is, if it has these cells already.
+    pub fn ready_as(&self, cell: Cell) -> Option<&Promise> {
+        match self {
+            Self::Result(promise) if promise.slot.cell == cell => Some(promise),
+            _ => None,
+        }
+    }
+
+    /// The array as `cell`s: an earlier result as it lies, and anything else in `layout`.
+    pub fn borrow<'a>(
+        &self,
+        comm: &Comm,
+        results: &'a Results,
+        layout: &Layout,
+        cell: Cell,
+    ) -> Result<Loaded<'a>> {
+        match self.ready_as(cell) {
+            Some(promise) => Ok(Loaded::Shared(&results[&promise.slot.name])),
+            None => self.load(comm, results, layout, cell).map(Loaded::Own),
+        }
+    }
+
+    /// A new copy in `layout`. `cell` is a scalar, or what [`exact`](Self::exact) gave. Every rank
+    /// must call it.
+    pub fn load(&self, comm: &Comm, results: &Results, layout: &Layout, cell: Cell) -> Result<OwnedTile> {
+        let filled = |fill: &dyn Fn(&Tile<'_>) -> Result<()>| {
+            let tile = comm.agree_on("allocate", OwnedTile::new(comm, layout, cell.size()))?;
+            let outcome = fill(&tile.borrow());
+            // A failure that is not agreed came from waiting, and another vote would wait as long.
+            if matches!(self, Self::File(_)) { outcome } else { comm.agree_on("load", outcome) }
+                .map(|()| tile)
+        };
+        match (self, cell) {
+            (Self::File(input), _) => filled(&|tile| input.read(tile, cell)),
+            (Self::Random { seed, .. }, Cell::Number(Number::Scalar(scalar))) => {
+                filled(&|tile| with_scalar!(scalar, T => fill_random::<T>(tile, *seed)))
+            }
+            (Self::Random { .. }, _) => unreachable!("random data is loaded as a scalar"),
+            (Self::Result(Promise { slot, .. }), _) => {
+                let moved = redistribute(&results[&slot.name].borrow(), layout)?;
+                match (slot.cell, cell) {
+                    (Cell::Number(number), Cell::Number(Number::Scalar(scalar))) if slot.cell != cell => {
+                        filled(&|tile| convert_tile((number, &moved.borrow()), (scalar, tile)))
+                    }
+                    _ => Ok(moved),
+                }
+            }
+        }
+    }
+
+    /// The device memory that [`load`](Self::load) takes on a rank besides its result.
+    pub fn scratch(&self, layout: &Layout, cell: Cell) -> usize {
+        let Self::Result(Promise { slot, layout: own }) = self else { return 0 };
+        let unconverted = if slot.cell == cell { 0 } else { layout.max_tile_bytes(slot.cell.size()) };
+        unconverted.saturating_add(crate::matrix::redistribution_scratch(own, layout, slot.cell.size()))
+    }
+}
+
+/// Each part of each element is uniform in [-1, 1), and depends on the seed and its position alone.
+fn fill_random<T: Scalar>(tile: &Tile<'_>, seed: u64) -> Result<()> {
+    let cols = tile.layout.shape()[1];
+    tile.fill(|i, j| {
+        let index = 2 * (i * cols + j) as u64;
+        let im = if T::TYPE.is_complex() { uniform(seed, index + 1) } else { 0.0 };
+        T::narrow(Complex64::new(uniform(seed, index), im))
+    })
+}
+
+fn convert_tile((number, from): (Number, &Tile<'_>), (scalar, to): (ScalarType, &Tile<'_>)) -> Result<()> {
+    let device = to.comm.device();
+    let mut staging = Staging::new(device)?;
+    to.write_slabs(|slab, bytes| {
+        let numbers = staging.read(from.region.cells(slab, from.size))?;
+        device.threads().install(|| convert((number, numbers), (scalar, bytes)));
+        Ok(())
+    })
+}
