@@ -52,7 +52,9 @@ pub(super) fn parse(node: &Node) -> Result<Box<dyn Step>> {
         (Some(counts), None) => (Rule::Counts, counts),
         (None, Some(destination)) => (Rule::Destination, destination),
         _ => {
-            return Err(node.place.error("an alltoallv step takes exactly one of `counts` and `destination`"));
+            return Err(node
+                .place
+                .error("an alltoallv step takes exactly one of `counts` and `destination`"));
         }
     };
     let whole = |items: &[Node]| items.iter().map(|item| item.count(0)).collect::<Result<Vec<_>>>();

@@ -1,0 +1,79 @@
+//! Sizes past 32 bits. Each takes up to 20 GB, so they run one at a time, through `make test-slow`.
+//! Their quick twins are the tests that use `cut_at`.
+
+use rankweave::{Comm, DeviceBuffer, DistMatrix, Gemm, Grid, Layout, Parts, View};
+
+use crate::data::stamp;
+use crate::ranks::on_ranks;
+
+const CHUNK: usize = 1 << 22;
+
+fn stamped(comm: &Comm, len: usize) -> DeviceBuffer<u64> {
+    let mut buffer = DeviceBuffer::zeros(comm.device(), len).unwrap();
+    for start in (0..len).step_by(CHUNK) {
+        let values: Vec<_> =
+            (start..len.min(start + CHUNK)).map(|index| stamp(comm.rank(), 0, index)).collect();
+        let part = buffer.view_mut().slice(start..start + values.len());
+        comm.device().stream().unwrap().scope(|queue| queue.copy(&values, part)).unwrap();
+    }
+    buffer
+}
+
+fn assert_each<T: rankweave::Element + PartialEq>(
+    comm: &Comm,
+    data: View<'_, T>,
+    expected: impl Fn(usize) -> T,
+) {
+    for start in (0..data.len()).step_by(CHUNK) {
+        let mut values = vec![T::zeroed(); CHUNK.min(data.len() - start)];
+        let part = data.slice(start..start + values.len());
+        comm.device().stream().unwrap().scope(|queue| queue.copy(part, &mut values)).unwrap();
+        assert!(
+            values.into_iter().zip(start..).all(|(value, index)| value == expected(index)),
+            "from {start}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs 9 GB: make test-slow"]
+fn a_message_over_4_gib_and_a_displacement_behind_it() {
+    on_ranks(2, |comm| {
+        let len = (1 << 29) + 3;
+        let (big, small) = (Parts::counts(&[len, 5]), Parts::counts(&[0, 5]));
+        if comm.rank() == 0 {
+            comm.all_to_allv(&stamped(comm, len), &[0, len], &mut [0; 0], &[0, 0]).unwrap();
+        } else {
+            let mut recv = DeviceBuffer::zeros(comm.device(), len + 5).unwrap();
+            comm.all_to_allv(&stamped(comm, 5), small, &mut recv, big).unwrap();
+            assert_each(comm, recv.view(), |index| stamp(index / len, 0, index % len));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs 7 GB: make test-slow"]
+fn a_broadcast_over_2_gib() {
+    on_ranks(3, |comm| {
+        let mut data = stamped(comm, (1 << 28) + 1);
+        comm.broadcast(1, &mut data).unwrap();
+        assert_each(comm, data.view(), |index| stamp(1, 0, index));
+    });
+}
+
+#[test]
+#[ignore = "needs 9 GB: make test-slow"]
+fn a_tile_of_more_than_2_to_the_31_elements() {
+    on_ranks(1, |comm| {
+        let (n, layout) = (46_400, |shape| Layout::blocked(shape, Grid::new(1, 1).unwrap()).unwrap());
+        let value = |i, l| (stamp(l, 0, i) % 9) as f32;
+        let a = DistMatrix::from_fn(comm, &layout([n, 2]), value).unwrap();
+        let b = DistMatrix::from_fn(comm, &layout([2, n]), |l, j| value(j, l + 2)).unwrap();
+        let mut c = DistMatrix::zeros(comm, &layout([n, n])).unwrap();
+        Gemm::new().run_checked(&a, &b, &mut c).unwrap();
+        let (a, b) = (a.to_local().unwrap(), b.to_local().unwrap());
+        assert_each(comm, c.tile(), |index| {
+            a[[index / n, 0]] * b[[0, index % n]] + a[[index / n, 1]] * b[[1, index % n]]
+        });
+    });
+}

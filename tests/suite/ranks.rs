@@ -1,0 +1,104 @@
+//! Runs a test on several ranks: the test starts its own binary again under `mpirun`.
+//!
+//! `RANKWEAVE_TEST_BACKENDS` (default `cpu,strict`) and `RANKWEAVE_TEST_TRANSPORTS` (default
+//! `ipc,mpi,mixed`; also `nccl`) choose what it runs on.
+
+use std::process::Command;
+
+use rankweave::{Backend, Comm, Options, Runtime, Transport};
+
+const INSIDE: &str = "RANKWEAVE_TEST_INSIDE";
+const FINISHED: &str = "<rank finished>";
+
+fn listed(variable: &str, default: &str) -> Vec<String> {
+    std::env::var(variable).unwrap_or(default.into()).split(',').map(String::from).collect()
+}
+
+pub fn backends() -> Vec<Backend> {
+    let backend = |name: String| match &*name {
+        "cpu" => Backend::Cpu,
+        "strict" => Backend::Strict,
+        "cuda" => Backend::Cuda,
+        other => panic!("unknown back end {other}"),
+    };
+    listed("RANKWEAVE_TEST_BACKENDS", "cpu,strict").into_iter().map(backend).collect()
+}
+
+/// Each back end with each transport.
+pub fn setups() -> Vec<Options> {
+    let with = |backend, name: &str| {
+        let options = Options::default().backend(backend).timeout(std::time::Duration::from_secs(120));
+        match name {
+            "ipc" => options.transport(Transport::Ipc),
+            "mpi" => options.transport(Transport::Mpi),
+            "nccl" => options.transport(Transport::Nccl),
+            "mixed" => options.pretend_nodes(2),
+            other => panic!("unknown transport {other}"),
+        }
+    };
+    let transports = listed("RANKWEAVE_TEST_TRANSPORTS", "ipc,mpi,mixed");
+    backends()
+        .into_iter()
+        .flat_map(|backend| transports.iter().map(move |name| with(backend, name)))
+        .collect()
+}
+
+/// How a launch ended, and all that it printed.
+pub struct Ending {
+    pub status: Option<i32>,
+    pub text: String,
+}
+
+/// In the test's own process, launches the test again. In a rank, returns `None`.
+pub fn launch(ranks: usize, environment: &[(&str, String)]) -> Option<Ending> {
+    if std::env::var_os(INSIDE).is_some() {
+        return None;
+    }
+    let thread = std::thread::current();
+    let test = thread.name().expect("a test's thread bears its name");
+    let usual = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/local-mpirun");
+    let output = Command::new(std::env::var("RANKWEAVE_MPIRUN").unwrap_or(usual.into()))
+        .args(["-n", &ranks.to_string()])
+        .arg(std::env::current_exe().unwrap())
+        .args([test, "--exact", "--nocapture", "--include-ignored", "--quiet"])
+        .env(INSIDE, "1")
+        .env("DEADLINE", std::env::var("DEADLINE").unwrap_or("300".into()))
+        .envs(environment.iter().cloned())
+        .output()
+        .unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into();
+    Some(Ending { status: output.status.code(), text })
+}
+
+/// Passes if `body`, which starts MPI itself, returns on every rank.
+pub fn on_bare_ranks(ranks: usize, body: impl FnOnce()) {
+    match launch(ranks, &[]) {
+        Some(Ending { status, text }) => {
+            assert!(
+                status == Some(0) && text.matches(FINISHED).count() == ranks,
+                "status {status:?}\n{text}"
+            );
+        }
+        None => {
+            body();
+            println!("{FINISHED}");
+        }
+    }
+}
+
+/// Passes if `body` returns on every rank, for every setup as `adjust` changes it.
+pub fn on_ranks_with(ranks: usize, adjust: impl Fn(Options) -> Options, body: impl Fn(&Comm)) {
+    on_bare_ranks(ranks, || {
+        let runtime = Runtime::start(&setups()[0]).unwrap();
+        for options in setups().into_iter().map(&adjust) {
+            if runtime.rank() == 0 {
+                println!("{options:?}");
+            }
+            body(&runtime.world(&options).unwrap());
+        }
+    });
+}
+
+pub fn on_ranks(ranks: usize, body: impl Fn(&Comm)) {
+    on_ranks_with(ranks, |options| options, body);
+}
