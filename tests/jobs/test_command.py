@@ -80,9 +80,8 @@ class Commands(JobTest):
             )
 
     def test_a_wrong_argument_is_one_message(self):
-        self.assertEqual(
-            self.command("run", "job.toml", "--fource", ranks=3, status=2).stderr.count("--fource'"), 2
-        )
+        done = self.command("run", "job.toml", "--fource", ranks=3, status=2)
+        self.assertEqual(done.stderr.count("unexpected argument '--fource'"), 1)
 
 
 class Keys(JobTest):

@@ -1,0 +1,24 @@
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+JOB_TESTS := RANKWEAVE=$(TARGET)/debug/rankweave scripts/python -m unittest discover -v -s tests/jobs
+
+.PHONY: build run test test-slow
+
+build:
+	@scripts/install-packages build
+	cargo build --locked --release
+
+run: build
+	@mkdir -p out
+	scripts/local-mpirun -n 4 $(TARGET)/release/rankweave run jobs/summa_2x2.toml --output out/summa_2x2.h5
+
+# `cargo test` also builds the command that the job tests run, with the strict test device in it.
+test:
+	@scripts/install-packages test
+	cargo test --locked
+	$(JOB_TESTS)
+
+# Sizes past 32 bits. They need 12 GB of memory and 5 GB of disk.
+test-slow:
+	@scripts/install-packages test
+	cargo test --locked --test suite -- --ignored --test-threads 1
+	RANKWEAVE_TEST_SLOW=1 $(JOB_TESTS) -k over_2_gib
