@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::topology::{IpcObstacles, RankInfo, Topology};
 use super::{Options, cores};
-use crate::device::{Allocation, Backend, Device, Space};
+use crate::device::{Allocation, Backend, Device, Space, Turns};
 use crate::error::{Error, Result, error};
 use crate::transport::mpi::MpiComm;
 use crate::transport::nccl::{self, Nccl, NcclComm, UniqueId};
@@ -47,7 +47,7 @@ pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Top
     let threads = options.threads.or_else(from_environment).unwrap_or(share as usize).max(1);
     let (device, fallback) = open_device(mpi, options.backend, host.rank(), threads)?;
     // This exchange also keeps any rank from measuring free memory before all have their contexts.
-    let sharers = host.all_gather(&device.info().id)?.iter().filter(|id| **id == device.info().id).count();
+    let (sharers, turns) = share_device(&host, &device)?;
     let device_memory = agree(mpi, device.cap_memory(options.device_memory, sharers))?;
 
     let node = host.split(host.rank() % options.pretend_nodes, 0)?;
@@ -108,6 +108,7 @@ pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Top
         timeout: options.timeout,
         limits: options.limits,
         device,
+        turns,
     };
     log::info!(
         "{:?}, {threads} threads, {} of device memory",
@@ -135,6 +136,17 @@ fn open_device(
             Err(why) => Err(why.within(format_args!("backend = \"{named}\" cannot be used"))),
         },
     }
+}
+
+/// The number of ranks on this one's device, and how they take turns on it if it is a GPU.
+fn share_device(host: &MpiComm, device: &Device) -> Result<(usize, Option<Turns>)> {
+    let (own, name) = Turns::new().unzip();
+    let mut sharers: Vec<_> =
+        host.all_gather(&(device.info().id.clone(), name))?.into_iter().enumerate().collect();
+    sharers.retain(|(_, (id, _))| *id == device.info().id);
+    let &(first, (_, name)) = &sharers[0];
+    let turns = if first == host.rank() { own } else { name.and_then(Turns::join) };
+    Ok((sharers.len(), turns.filter(|_| sharers.len() > 1 && !device.is_cpu())))
 }
 
 /// Tries IPC between all ranks of a node: containers, control groups and GPUs without peer access

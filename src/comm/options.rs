@@ -77,7 +77,7 @@ impl Options {
     #[doc(hidden)]
     #[must_use]
     pub fn cut_at(self, bytes: usize) -> Self {
-        Self { limits: Limits { message: 3 * bytes, piece: bytes, slab: bytes }, ..self }
+        Self { limits: Limits { message: 3 * bytes, piece: bytes, slab: bytes, turn: bytes }, ..self }
     }
 
     /// Treats each node as `nodes` nodes, to which its ranks are dealt in turn.

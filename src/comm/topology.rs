@@ -135,7 +135,7 @@ impl Topology {
         (1..self.ranks.len()).all(|rank| self.ipc_obstacle(0, rank).is_none())
     }
 
-    pub(super) fn shares_a_device(&self) -> bool {
+    pub(crate) fn shares_a_device(&self) -> bool {
         let mut seen = rustc_hash::FxHashSet::default();
         !self.ranks.iter().all(|rank| seen.insert((&rank.host, &rank.device.id)))
     }

@@ -13,6 +13,7 @@ mod staging;
 mod stream;
 #[cfg(feature = "testing")]
 mod strict;
+mod turns;
 mod view;
 
 use std::fmt;
@@ -30,6 +31,7 @@ pub(crate) use region::{Copies, Place, Region};
 pub(crate) use shared::{ArenaName, HostMemory, PeerArena};
 pub(crate) use staging::{Staging, slabs};
 pub use stream::{Event, Queue, Stream};
+pub(crate) use turns::Turns;
 pub(crate) use view::bounded;
 pub use view::{View, ViewMut};
 

@@ -68,6 +68,10 @@ impl<'a> Region<'a> {
         self.address
     }
 
+    pub fn place(&self) -> Place {
+        self.place
+    }
+
     pub fn on_device(&self) -> bool {
         self.place == Place::Device
     }

@@ -16,7 +16,7 @@ use super::Product;
 use super::panels::{Panel, panels};
 use crate::collective::broadcast;
 use crate::comm::Comm;
-use crate::device::{Allocation, Copies, Event, LocalGemm, Region, Space};
+use crate::device::{Allocation, Copies, Event, LocalGemm, Queue, Region, Space};
 use crate::element::Op;
 use crate::error::Result;
 use crate::layout::Layout;
@@ -65,17 +65,30 @@ async fn summa(
         let (a, b) = arriving.next().await.expect("this panel has been requested")?;
         let beta = if index == 0 { product.beta } else { 1.0.into() };
         let (a, b) = ((a, product.ops[0]), (b, product.ops[1]));
-        queue.local_gemm(&LocalGemm {
-            scalar: product.scalar,
-            alpha: product.alpha,
-            a,
-            b,
-            beta,
-            c: c.region,
-        })?;
+        let gemm = LocalGemm { scalar: product.scalar, alpha: product.alpha, a, b, beta, c: c.region };
+        launch(c.comm, &mut queue, &gemm).await?;
         last_read[index % slots] = Some(queue.record()?);
     }
     progress::until_true(|| queue.is_idle()).await
+}
+
+/// Queues a GEMM. A long one on a shared GPU waits for its turn, and keeps that until it has run.
+async fn launch<'a>(comm: &Comm, queue: &mut Queue<'_, 'a>, gemm: &LocalGemm<'a>) -> Result<()> {
+    let is_long = gemm.dimensions().into_iter().fold(1, usize::saturating_mul) >= comm.limits().turn;
+    let Some(turns) = comm.engine().setup().turns.as_ref().filter(|_| is_long) else {
+        return queue.local_gemm(gemm);
+    };
+    let _turn = progress::until(|| {
+        progress::hurry();
+        turns.take()
+    })
+    .await;
+    queue.local_gemm(gemm)?;
+    progress::until_true(|| {
+        progress::hurry();
+        queue.is_idle()
+    })
+    .await
 }
 
 /// C = beta C, which is all there is to do when the product is empty or zero.
@@ -100,7 +113,12 @@ impl Schedule {
     /// The best schedule that fits in `available` bytes.
     pub fn choose(product: &Product, c: &Tile<'_>, k: usize, available: usize) -> Self {
         // From these widths on, a GEMM runs within a few percent of its peak.
-        let efficient = if c.comm.device().is_cpu() { 512 } else { 2048 };
+        // On a shared GPU nothing overlaps, and each panel costs a switch between the ranks.
+        let efficient = match c.comm.topology() {
+            _ if c.comm.device().is_cpu() => 512,
+            topology if topology.shares_a_device() && c.comm.is_all_ipc() => 8192,
+            _ => 2048,
+        };
         // Small tiles get wider panels, so that a step is worth its messages.
         let worthwhile = (1 << 20) / c.layout.max_tile_shape().iter().sum::<usize>().max(1);
         let suited = if c.comm.size() == 1 { k } else { worthwhile.max(efficient) };

@@ -14,7 +14,7 @@ use super::patience::Attendance;
 use super::progress::{self, Backoff, Outstanding, Pace};
 use super::record::Record;
 use super::{Carrier, Counters, Limits, Report, Route};
-use crate::device::Device;
+use crate::device::{Device, Turns};
 use crate::error::{Error, Result, error};
 
 /// What the bootstrap found, for all ranks of the first communicator.
@@ -28,6 +28,8 @@ pub(crate) struct Setup {
     pub timeout: Duration,
     pub limits: Limits,
     pub device: Device,
+    /// Present if other ranks share this one's GPU.
+    pub turns: Option<Turns>,
 }
 
 /// One rank's transfers, for a communicator and all that were split from it.

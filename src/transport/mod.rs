@@ -102,11 +102,13 @@ pub(crate) struct Limits {
     pub piece: usize,
     /// The most bytes in one HDF5 transfer, or in one trip of a tile through host memory.
     pub slab: usize,
+    /// The multiplications from which a GEMM waits for its turn on a shared GPU.
+    pub turn: usize,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { message: 1 << 30, piece: 2 << 20, slab: 64 << 20 }
+        Self { message: 1 << 30, piece: 2 << 20, slab: 64 << 20, turn: 1 << 35 }
     }
 }
 

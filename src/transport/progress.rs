@@ -1,6 +1,7 @@
 //! Waiting. Operations are futures that nothing wakes: whoever waits polls them, and advances all
 //! other outstanding work of the process in between.
 
+use std::cell::Cell;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -46,6 +47,15 @@ pub(crate) fn register(work: Weak<dyn Outstanding>) {
 /// Says that this node has more ranks than cores, so that a waiting rank never spins.
 pub(crate) fn set_oversubscribed() {
     OVERSUBSCRIBED.store(true, Ordering::Relaxed);
+}
+
+thread_local! {
+    static HURRIED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Keeps this thread's wait from sleeping before it looks again, because others wait on its noticing.
+pub(crate) fn hurry() {
+    HURRIED.set(true);
 }
 
 fn for_each(visit: impl FnMut(Arc<dyn Outstanding>)) {
@@ -97,7 +107,7 @@ pub(crate) fn wait_for<T>(mut check: impl FnMut() -> Option<T>) -> T {
         if let Some(answer) = check() {
             break answer;
         }
-        backoff.pause(pace);
+        backoff.pause(if HURRIED.take() { pace.max(Pace::Streaming) } else { pace });
         pace = advance_all();
     };
     send_replies();

@@ -83,7 +83,7 @@ fn a_wrong_size_is_the_same_error_on_both_sides() {
 fn a_send_without_a_receive_names_its_peer_and_tag() {
     on_ranks_with(
         2,
-        |options| options.timeout(Duration::from_secs(1)),
+        |options| options.timeout(Duration::from_secs(2)),
         |comm| {
             let (peer, tag) = (1 - comm.rank(), 7 + comm.rank() as u32);
             let data = Buffer::new(comm, PLACES[2 * comm.rank()], &[1u8; 10]);
@@ -99,6 +99,7 @@ fn a_send_without_a_receive_names_its_peer_and_tag() {
                 ErrorKind::Invalid,
                 &["peer 2 does not exist"],
             );
+            comm.barrier().unwrap();
         },
     );
 }

@@ -16,11 +16,16 @@ use super::control::Control;
 use super::progress::Pace;
 use super::record::Record;
 use super::{Carrier, Direction, Id, Report, Run, Terms};
-use crate::device::{Allocation, Copies, Device, Event, Region, Space, Stream};
+use crate::device::{Allocation, Copies, Device, Event, Place, Region, Space, Stream};
 use crate::error::{Result, error};
 
 /// How long ready runs wait for the others to be ready too, so as to share their launch.
 const GATHERING: Duration = Duration::from_micros(100);
+
+/// Peers cut the same order into other groups, so all transfers of a group must run side by side.
+/// NCCL runs them one after another, in an order of its own, if two use the same connection or if
+/// there are more than its channels hold.
+const LARGEST_GROUP: usize = 16;
 
 /// NCCL refuses two ranks on one GPU, unless it takes them for two hosts and joins them by sockets.
 /// That is slow, but lets a job that names NCCL run on a workstation. The user's settings stand.
@@ -80,7 +85,7 @@ impl Nccl {
     }
 
     pub(super) fn announce(&mut self, control: &mut Control) {
-        self.order.announce(|(sender, id), run| control.push(run.peer, Record::Ready(sender, id)));
+        self.order.announce(|(sender, id), peer| control.push(peer, Record::Ready(sender, id)));
     }
 
     fn launch_ready(&mut self, report: &mut Report) -> Result<()> {
@@ -94,7 +99,7 @@ impl Nccl {
             return Ok(());
         }
         self.ready_since = None;
-        let mut group = Vec::new();
+        let mut group = Vec::<Run>::new();
         for _ in 0..ready {
             let run = self.order.pop().expect("a ready run has been fixed");
             // The first transfer with a peer blocks this thread until the peer connects too. In a
@@ -102,9 +107,14 @@ impl Nccl {
             if self.connected.insert((run.peer, run.direction)) {
                 self.launch(std::mem::take(&mut group), report)?;
                 self.launch(vec![run], report)?;
-            } else {
-                group.push(run);
+                continue;
             }
+            let repeats =
+                group.iter().any(|other| (other.peer, other.direction) == (run.peer, run.direction));
+            if repeats || group.len() == LARGEST_GROUP {
+                self.launch(std::mem::take(&mut group), report)?;
+            }
+            group.push(run);
         }
         self.launch(group, report)
     }
@@ -117,7 +127,10 @@ impl Nccl {
         let packing_space = |run: &Run| match &run.parts[..] {
             [only] if only.is_contiguous() => Ok(None),
             parts => {
-                Allocation::new(&self.device, Space::Device, parts.iter().map(Region::len).sum()).map(Some)
+                // NCCL's kernels can use pinned memory too, which the cap does not count.
+                let space = |space| Allocation::new(&self.device, space, parts.iter().map(Region::len).sum());
+                let pinned = || space(Space::Host).ok().filter(|host| host.region().place() == Place::Pinned);
+                space(Space::Device).or_else(|full| pinned().ok_or(full)).map(Some)
             }
         };
         let scratch = runs.iter().map(packing_space).collect::<Result<Vec<_>>>()?;
@@ -158,7 +171,7 @@ impl Nccl {
 impl Carrier for Nccl {
     fn start(&mut self, run: Run) {
         let Terms::Ordered(stamp) = run.terms else { unreachable!("an NCCL run has a place in the order") };
-        self.order.fix(stamp, run);
+        self.order.fix(stamp, run.peer, run);
     }
 
     fn advance(&mut self, report: &mut Report) -> Result<()> {

@@ -5,9 +5,9 @@
 //! Skeen's algorithm: the receiver proposes one, and the sender fixes it, no earlier. Both launch
 //! in order of time, so the earliest unfinished transfer can always run.
 //!
-//! A rank launches only once its peer has said that nothing comes before the transfer there either.
-//! A launched kernel then never depends on further messages from this rank's host, which may by
-//! then be stuck in a driver call that waits for that very kernel.
+//! A rank launches only once its peer has said that it is ready, which that rank says only when its
+//! peers in all earlier transfers have said so too. A launched kernel then never depends on further
+//! messages from any host, which may by then be stuck in a driver call that waits for that kernel.
 
 use std::collections::BTreeMap;
 
@@ -23,8 +23,8 @@ pub(crate) struct Stamp {
 }
 
 struct Entry<T> {
-    /// `None` while the time is only proposed.
-    work: Option<T>,
+    /// The peer and the work. `None` while the time is only proposed.
+    work: Option<(usize, T)>,
     announced: bool,
     peer_ready: bool,
 }
@@ -55,13 +55,13 @@ impl<T> Order<T> {
         self.clock
     }
 
-    pub fn fix(&mut self, stamp: Stamp, work: T) {
+    pub fn fix(&mut self, stamp: Stamp, peer: usize, work: T) {
         self.forget(stamp.name);
         self.clock = self.clock.max(stamp.time);
-        self.insert(stamp, Some(work));
+        self.insert(stamp, Some((peer, work)));
     }
 
-    fn insert(&mut self, stamp: Stamp, work: Option<T>) {
+    fn insert(&mut self, stamp: Stamp, work: Option<(usize, T)>) {
         self.times.insert(stamp.name, stamp.time);
         self.entries.insert(stamp, Entry { work, announced: false, peer_ready: false });
     }
@@ -72,13 +72,19 @@ impl<T> Order<T> {
         }
     }
 
-    /// Calls `tell` once for each transfer before which nothing can be inserted any more.
-    pub fn announce(&mut self, mut tell: impl FnMut(Name, &T)) {
+    /// Calls `tell` once for each transfer that this rank is ready for, with its peer.
+    pub fn announce(&mut self, mut tell: impl FnMut(Name, usize)) {
+        // A peer answers in order, so its own missing answers need not hold up what it is told.
+        let mut unanswered = None;
         for (stamp, entry) in &mut self.entries {
-            let Some(work) = &entry.work else { break };
-            if !std::mem::replace(&mut entry.announced, true) {
-                tell(stamp.name, work);
+            let Some((peer, _)) = entry.work else { break };
+            if unanswered.is_some_and(|other| other != peer) {
+                break;
             }
+            if !std::mem::replace(&mut entry.announced, true) {
+                tell(stamp.name, peer);
+            }
+            unanswered = unanswered.or((!entry.peer_ready).then_some(peer));
         }
     }
 
@@ -103,7 +109,7 @@ impl<T> Order<T> {
     pub fn pop(&mut self) -> Option<T> {
         let (stamp, entry) = self.entries.pop_first()?;
         self.times.remove(&stamp.name);
-        entry.work
+        entry.work.map(|(_, work)| work)
     }
 }
 
@@ -122,7 +128,8 @@ mod tests {
         Ready,
     }
 
-    /// Delivers messages in a random order, then runs each rank's launches as blocking kernels.
+    /// Messages arrive in a random order, and a rank that has launched a transfer hears nothing
+    /// until its peer has launched it too.
     #[test]
     fn launches_never_deadlock() {
         const RANKS: usize = 5;
@@ -131,39 +138,38 @@ mod tests {
             let mut orders: Vec<Order<(Name, usize)>> = (0..RANKS).map(|_| Order::default()).collect();
             let mut links: Vec<VecDeque<(Name, Message)>> =
                 (0..RANKS * RANKS).map(|_| VecDeque::new()).collect();
-            let mut launched = vec![VecDeque::new(); RANKS];
-            for id in 0..40 {
+            let (mut launched, mut open) = (vec![VecDeque::<(Name, usize)>::new(); RANKS], 40);
+            for id in 0..open {
                 let from = rng.random_range(0..RANKS);
                 let to = (from + rng.random_range(1..RANKS)) % RANKS;
                 links[from * RANKS + to].push_back(((from, id), Message::Offer));
             }
-            while links.iter().any(|link| !link.is_empty()) {
+            for _ in 0..20_000 {
                 let (from, me) = (rng.random_range(0..RANKS), rng.random_range(0..RANKS));
+                if let Some(&(name, peer)) = launched[me].front() {
+                    if launched[peer].front() == Some(&(name, me)) {
+                        launched[me].pop_front();
+                        launched[peer].pop_front();
+                        open -= 1;
+                    }
+                    continue;
+                }
                 let Some((name, message)) = links[from * RANKS + me].pop_front() else { continue };
                 let (order, reply) = (&mut orders[me], &mut links[me * RANKS + from]);
                 match message {
                     Message::Offer => reply.push_back((name, Message::Accept(order.propose(name)))),
                     Message::Accept(proposal) => {
                         let time = order.decide(proposal);
-                        order.fix(Stamp { time, name }, (name, from));
+                        order.fix(Stamp { time, name }, from, (name, from));
                         reply.push_back((name, Message::Start(time)));
                     }
-                    Message::Start(time) => order.fix(Stamp { time, name }, (name, from)),
+                    Message::Start(time) => order.fix(Stamp { time, name }, from, (name, from)),
                     Message::Ready => order.peer_is_ready(name),
                 }
-                order.announce(|name, &(_, peer)| links[me * RANKS + peer].push_back((name, Message::Ready)));
+                order.announce(|name, peer| links[me * RANKS + peer].push_back((name, Message::Ready)));
                 launched[me].extend((0..order.ready()).map(|_| order.pop().unwrap()));
             }
-            for _ in 0..40 {
-                let meets = |me: usize| {
-                    let &(name, peer) = launched[me].front()?;
-                    (launched[peer].front() == Some(&(name, me))).then_some([me, peer])
-                };
-                for rank in (0..RANKS).find_map(meets).expect("deadlock") {
-                    launched[rank].pop_front();
-                }
-            }
-            assert!(launched.iter().all(VecDeque::is_empty));
+            assert_eq!(open, 0, "seed {seed}");
         }
     }
 }

@@ -1,0 +1,70 @@
+//! Lets the ranks that share a GPU take turns at long kernels.
+//!
+//! Left alone, the driver switches between their contexts every few milliseconds, which costs a
+//! tenth of the card. A turn is only advice: it runs out, so a rank that has stopped holds up no one.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use super::backend::{Handle, Memory};
+use super::shared::{ArenaName, HostMemory};
+
+const LONGEST_TURN: Duration = Duration::from_secs(1);
+
+/// One word of shared memory: when the present turn began, or 0.
+pub(crate) struct Turns(HostMemory);
+
+/// Ends when it is dropped.
+pub(crate) struct Turn<'a> {
+    word: &'a AtomicU64,
+    began: u64,
+}
+
+impl Turns {
+    /// A new word, and how other ranks find it. `None` where memory cannot be shared.
+    pub fn new() -> Option<(Self, (ArenaName, Handle))> {
+        let memory = HostMemory::new(size_of::<AtomicU64>()).ok()?;
+        let name = (ArenaName::own()?, memory.handle()?);
+        Some((Self(memory), name))
+    }
+
+    pub fn join((arena, handle): (ArenaName, Handle)) -> Option<Self> {
+        arena.open().and_then(|arena| arena.map(&handle, size_of::<AtomicU64>())).ok().map(Self)
+    }
+
+    /// The turn, if nobody has it.
+    pub fn take(&self) -> Option<Turn<'_>> {
+        // SAFETY: the mapping is page-aligned, and is used only as this atomic.
+        let word = unsafe { &*(self.0.address() as *const AtomicU64) };
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+        let is_over = |began: u64| began == 0 || Duration::from_micros(now.abs_diff(began)) > LONGEST_TURN;
+        let taken =
+            word.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |began| is_over(began).then_some(now));
+        taken.ok().map(|_| Turn { word, began: now })
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        // It fails if the turn has run out and another has begun.
+        let _ = self.word.compare_exchange(self.began, 0, Ordering::Relaxed, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_turn_keeps_others_out_until_it_ends_or_runs_out() {
+        let (one, name) = Turns::new().unwrap();
+        let other = Turns::join(name).unwrap();
+        drop(other.take().unwrap());
+        let stuck = one.take().unwrap();
+        assert!(other.take().is_none());
+        std::thread::sleep(LONGEST_TURN + Duration::from_millis(10));
+        let _next = other.take().unwrap();
+        drop(stuck);
+        assert!(one.take().is_none());
+    }
+}
