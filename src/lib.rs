@@ -58,3 +58,8 @@ pub use layout::{Grid, Layout};
 pub use matrix::{DistMatrix, DistView, DistViewMut};
 pub use transport::{Counters, Route, Transport};
 pub use {mpi, ndarray, num_complex};
+
+/// Compiles the manual's examples.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/gemm.md"))]
+struct Manual;

@@ -22,7 +22,7 @@ pub(crate) use vote::{Ballot, decode, encode};
 
 use crate::device::{Device, Region};
 use crate::error::{Result, ensure};
-use crate::layout::Layout;
+use crate::layout::{Arrangement, Layout};
 use crate::transport::mpi::MpiComm;
 use crate::transport::{Counters, Direction, Engine, Key, Limits, Route, Tag, Transfer};
 
@@ -37,7 +37,7 @@ pub struct Comm(Arc<Inner>);
 
 struct Inner {
     /// The row and column communicators of each arrangement of ranks that has been used.
-    grids: Mutex<FxHashMap<([usize; 2], bool), [Comm; 2]>>,
+    grids: Mutex<FxHashMap<Arrangement, [Comm; 2]>>,
     /// For each rank here, its rank in the first communicator, by which the engine knows it.
     members: Vec<usize>,
     routes: OnceLock<BTreeSet<Route>>,

@@ -15,6 +15,9 @@ use crate::error::{Result, ensure};
 /// The most rows, columns or elements that a matrix may have. It keeps every byte count in 64 bits.
 const MAX_ELEMENTS: usize = 1 << 56;
 
+/// The process rows and columns, and whether ranks are numbered down the columns.
+pub(crate) type Arrangement = ([usize; 2], bool);
+
 /// Which rank holds each element of a matrix.
 ///
 /// A rank's elements form its *tile*: a row-major matrix that keeps them in their global order.
@@ -127,8 +130,7 @@ impl Layout {
         if self.by_column { col * rows + row } else { row * cols + col }
     }
 
-    /// The process rows and columns, and whether ranks are numbered down the columns.
-    pub(crate) fn arrangement(&self) -> ([usize; 2], bool) {
+    pub(crate) fn arrangement(&self) -> Arrangement {
         let procs = self.axes.each_ref().map(Axis::procs);
         (procs, self.by_column && !procs.contains(&1))
     }

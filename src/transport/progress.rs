@@ -34,7 +34,9 @@ pub(crate) trait Outstanding: Send + Sync {
 }
 
 /// Replaced rather than changed, so that a wait can walk it with no lock held.
-static OUTSTANDING: RwLock<Option<Arc<[Weak<dyn Outstanding>]>>> = RwLock::new(None);
+type Roster = Arc<[Weak<dyn Outstanding>]>;
+
+static OUTSTANDING: RwLock<Option<Roster>> = RwLock::new(None);
 static OVERSUBSCRIBED: AtomicBool = AtomicBool::new(false);
 
 /// Has every wait advance `work` for as long as it lives.

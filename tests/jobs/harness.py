@@ -79,6 +79,7 @@ class JobTest(unittest.TestCase):
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
+            errors="replace",
             timeout=3600,
             check=False,
         )

@@ -6,7 +6,7 @@ use rankweave::num_complex::{Complex32, Complex64};
 use rankweave::{Backend, Comm, DistMatrix, Gemm, Grid, Layout, Op, Result, Scalar};
 use serde_json::json;
 
-use super::{median, noise, time};
+use super::{compare, noise};
 use crate::launch::{Failure, Ranks, launch, say};
 use crate::{Common, info};
 
@@ -28,7 +28,7 @@ pub struct Arguments {
     #[arg(long)]
     panel: Option<NonZeroUsize>,
     /// How often to time each method
-    #[arg(long, default_value = "7")]
+    #[arg(long, default_value = "20")]
     repeats: NonZeroUsize,
     #[command(flatten)]
     common: Common,
@@ -118,15 +118,10 @@ fn measure<T: Scalar>(comm: &Comm, arguments: &Arguments, size: [usize; 3]) -> R
     };
     let gemm = arguments.panel.iter().fold(Gemm::<T>::new(), |gemm, width| gemm.panel(width.get()));
 
-    // The two take turns, so that a device that warms up slows both alike. The first turn is not counted.
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    for _ in 0..=arguments.repeats.get() {
-        ours.push(time(comm, || gemm.run(&a, &b, &mut c))?);
-        theirs.push(time(comm, &mut one_call)?);
-    }
+    let [seconds, baseline] =
+        compare(comm, arguments.repeats.get(), [&mut || gemm.run(&a, &b, &mut c), &mut one_call])?;
     let residual = gemm.run_checked(&a, &b, &mut c)?;
 
-    let [seconds, baseline] = [ours, theirs].map(|mut seconds| median(seconds.split_off(1)));
     let gigaflop = if T::TYPE.is_complex() { 8e-9 } else { 2e-9 } * m as f64 * n as f64 * k as f64;
     let (case, rate, ratio) =
         (format!("gemm {} {m}x{n}x{k} on {grid}", T::TYPE), gigaflop / seconds, baseline / seconds);

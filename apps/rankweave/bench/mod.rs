@@ -20,6 +20,24 @@ impl Benchmark {
     }
 }
 
+/// The median seconds of each method, after one run that is not counted.
+///
+/// They take turns, forwards and then backwards, so that a device that throttles slows all alike.
+fn compare<const N: usize>(
+    comm: &Comm,
+    repeats: usize,
+    methods: [&mut dyn FnMut() -> Result<()>; N],
+) -> Result<[f64; N]> {
+    let mut seconds = [(); N].map(|()| Vec::new());
+    for round in 0..=repeats {
+        for place in 0..N {
+            let index = if round % 2 == 0 { place } else { N - 1 - place };
+            seconds[index].push(time(comm, &mut *methods[index])?);
+        }
+    }
+    Ok(seconds.map(|mut seconds| median(seconds.split_off(1))))
+}
+
 /// The seconds that the slowest rank takes for `work`, which all start together.
 fn time(comm: &Comm, work: impl FnOnce() -> Result<()>) -> Result<f64> {
     comm.barrier()?;
