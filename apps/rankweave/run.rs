@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use rankweave::{Job, Overrides};
 use serde_json::json;
 
-use crate::launch::{Failure, Ranks, launch, say};
+use crate::launch::{BAD_INPUT, Failure, Ranks, launch, say};
 use crate::{Common, info};
 
 #[derive(clap::Args)]
@@ -49,7 +49,7 @@ pub fn main(arguments: &Arguments) -> u8 {
         });
         Ok(())
     };
-    // A job that is refused has no report to end, and so its message stands once.
+    // A job that is refused has no report to end. The message about bad input stands only once.
     let conclude = |Failure { error, status }: &Failure| match (as_json, steps.take()) {
         (true, steps) => {
             let steps = steps.unwrap_or_default();
@@ -58,6 +58,7 @@ pub fn main(arguments: &Arguments) -> u8 {
                     .to_string(),
             )
         }
+        (false, steps) if *status == BAD_INPUT => steps.map(|_| "FAILURE: bad input".into()),
         (false, steps) => steps.map(|_| format!("FAILURE: {error}")),
     };
     launch(job.map(|job| (job.options().clone(), job)), work, conclude)

@@ -10,6 +10,8 @@ use crate::error::{Result, error};
 use crate::matrix::Tile;
 
 const SEED: u64 = 0x5eed;
+/// A long sum that has drifted further than this is wrong, even if rounding is the cause.
+const MOST_DRIFT: f64 = 0.01;
 
 /// What C x has to be.
 pub(crate) struct Check {
@@ -28,12 +30,14 @@ impl Check {
         let [m, n, k] = product.dimensions(a.layout.shape(), b.layout.shape())?;
         let [m, n] = if m == 0 || n == 0 { [0, 0] } else { [m, n] };
         let x: Vec<Complex64> = (0..n as u64).map(|index| uniform(SEED, index).into()).collect();
-        let operand = |name: &str, tile: &Tile<'_>, op, x: &[Complex64]| match apply(scalar, tile, op, x)? {
+        let operand = |name: &str, tile: &Tile<'_>, op, x: &[Complex64]| {
+            match apply(scalar, tile, op, x)? {
             (_, norm) if norm.is_nan() => {
-                Err(error!(Invalid, "{name} holds NaN or infinity, so the product cannot be verified")
+                Err(error!(Invalid, "{name} holds NaN or infinity, or values too large for {scalar}, so the product cannot be verified")
                     .agreed())
             }
             applied => Ok(applied),
+        }
         };
         let (mut expected, mut scale) = (vec![Complex64::ZERO; m], 0.0);
         let mut add = |factor: Complex64, (term, norm): (Vec<Complex64>, f64)| {
@@ -41,14 +45,22 @@ impl Check {
             scale += factor.norm() * norm;
         };
         if m > 0 && k > 0 && alpha != Complex64::ZERO {
-            let (bx, norm_b) = operand("B", b, ops[1], &x)?;
+            let (bx, norm_b) =
+                operand(if a.region.address() == b.region.address() { "A" } else { "B" }, b, ops[1], &x)?;
             let (abx, norm_a) = operand("A", a, ops[0], &bx)?;
             add(alpha, (abx, norm_a * norm_b));
         }
         if m > 0 && beta != Complex64::ZERO {
             add(beta, operand("C", c, Op::N, &x)?);
         }
-        Ok(Self { scalar, x, expected, scale, k })
+        let is_finite = scale.is_finite() && !norm(&expected).is_nan();
+        let check = Self { scalar, x, expected, scale, k };
+        c.comm.agree_on(
+            "verify",
+            is_finite
+                .then_some(check)
+                .ok_or_else(|| error!(Invalid, "the values are too large to verify in double precision")),
+        )
     }
 
     /// The residual of the result `c`, or an error if it is too large. Every rank must call it.
@@ -75,16 +87,17 @@ impl Check {
         let epsilon = self.scalar.epsilon();
         let smallest = if self.scalar.is_double() { f64::MIN_POSITIVE } else { f32::MIN_POSITIVE.into() };
         let tolerance = epsilon * (8.0 + 2.0 * (k + n).sqrt()) * self.scale
-            + epsilon * k / 2.0 * norm(&self.expected)
+            + (epsilon * k / 2.0).min(MOST_DRIFT) * norm(&self.expected)
             + smallest * (k + 1.0) * (m * n).sqrt();
         let scale = self.scale.max(f64::MIN_POSITIVE);
         if distance <= tolerance {
             return Ok(distance / scale);
         }
+        let hint = if epsilon * k / 2.0 > MOST_DRIFT { "; sums this long need double precision" } else { "" };
         let (residual, limit) = (distance / scale, tolerance / scale);
         Err(error!(
             Verification,
-            "the result is wrong: its residual is {residual:.2e}, and rounding explains {limit:.2e}"
+            "the result is wrong: its residual is {residual:.2e}, and the limit is {limit:.2e}{hint}"
         ))
     }
 }
@@ -163,6 +176,17 @@ mod tests {
         assert_eq!(norm::<f32>(&[0.0, 0.0]), 0.0);
         assert!(norm(&[1.0, f64::NAN]).is_nan() && norm(&[1.0, f64::INFINITY]).is_nan());
         assert!(join(f64::INFINITY, f64::NAN).is_nan());
+    }
+
+    #[test]
+    fn a_long_sum_in_single_precision_may_not_drift_far() {
+        let expected = vec![Complex64::from(4e7)];
+        let check =
+            Check { scalar: ScalarType::F32, x: vec![Complex64::ONE], expected, scale: 4e7, k: 40_000_000 };
+        assert!(check.judge(vec![3.99e7.into()], 1.0).is_ok());
+        assert!(
+            check.judge(vec![33_554_432.0.into()], 1.0).unwrap_err().to_string().contains("double precision")
+        );
     }
 
     #[test]

@@ -69,7 +69,7 @@ impl fmt::Display for Cell {
             }
             Self::Number(Number::Half) => f.write_str("f16"),
             Self::Number(Number::Scalar(scalar)) => scalar.fmt(f),
-            Self::Opaque(size) => write!(f, "{size}-byte records"),
+            Self::Opaque(size) => write!(f, "{size}-byte elements"),
         }
     }
 }

@@ -158,6 +158,23 @@ impl fmt::Display for Input {
     }
 }
 
+/// `path`, and the files that a dataset in it takes its values from: through an external link, as a
+/// virtual dataset, or as raw external storage.
+pub(crate) fn files_behind(path: &Path, name: &str) -> Vec<PathBuf> {
+    let mut files = vec![path.into()];
+    if let Ok(dataset) = raw::open(path, OpenMode::Read).and_then(|file| file.dataset(name)) {
+        let home = PathBuf::from(dataset.filename());
+        let names = dataset.dcpl().into_iter().flat_map(|list| {
+            let stored = list.external().into_iter().map(|part| part.name);
+            stored.chain(raw::virtual_sources(&list))
+        });
+        // HDF5 looks beside the file and in the working directory.
+        files.extend(names.flat_map(|name| [home.with_file_name(&name), name.into()]));
+        files.push(home);
+    }
+    files
+}
+
 /// `len` bytes that are aligned for any number.
 fn scratch(words: &mut Vec<u128>, len: usize) -> &mut [u8] {
     words.resize(words.len().max(len.div_ceil(16)), 0);

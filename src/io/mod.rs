@@ -6,9 +6,10 @@ mod output;
 mod raw;
 mod selection;
 mod transfer;
+mod watchdog;
 
 pub(crate) use cell::{Cell, Number, convert};
-pub(crate) use input::{Input, Order};
+pub(crate) use input::{Input, Order, files_behind};
 pub(crate) use output::{Attribute, Output, Slot};
 
 use crate::comm::LibraryInfo;

@@ -54,7 +54,7 @@ pub(crate) struct Output {
 
 impl Output {
     /// Makes the temporary file with room for every result, so that a job that cannot write them
-    /// fails before it computes. Every rank must call it.
+    /// fails before it computes. Every rank must call it; only rank 0 needs the `inputs`.
     pub fn create(
         comm: &Comm,
         path: &Path,
@@ -150,6 +150,10 @@ impl Output {
         )?;
         self.comm.on_first("rename the output", || {
             self.destination.check()?;
+            if let Ok(earlier) = std::fs::metadata(self.path()) {
+                // Some file systems have no permissions to set.
+                let _ = std::fs::set_permissions(&self.temporary, earlier.permissions());
+            }
             std::fs::rename(&self.temporary, self.path()).map_err(failed)
         })?;
         Ok(self.path().into())

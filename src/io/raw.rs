@@ -276,6 +276,20 @@ pub(super) fn missing_filter(dataset: &Dataset) -> hdf5::Result<Option<String>> 
     })
 }
 
+/// The files that a virtual dataset with this creation list maps; none for any other dataset.
+pub(super) fn virtual_sources(list: &hdf5::PropertyList) -> Vec<String> {
+    let (mut count, mut name) = (0, [0 as c_char; 4097]);
+    // SAFETY: the list is live, and the name's buffer is longer than stated and so ends in a NUL.
+    sync(|| unsafe {
+        h5p::H5Pget_virtual_count(list.id(), &mut count);
+        let source = |index| {
+            let is_found = h5p::H5Pget_virtual_filename(list.id(), index, name.as_mut_ptr(), 4096) > 0;
+            is_found.then(|| CStr::from_ptr(name.as_ptr()).to_string_lossy().into())
+        };
+        (0..count).filter_map(source).collect()
+    })
+}
+
 /// Takes the disk space for a file's holes now, where the file system can.
 pub(super) fn reserve(file: &std::fs::File) -> std::io::Result<()> {
     let len = file.metadata()?.len();

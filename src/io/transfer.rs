@@ -9,9 +9,10 @@ use hdf5::{Dataset, Datatype, File, OpenMode, PropertyList};
 
 use super::raw::{self, Buffer};
 use super::selection::Stripes;
+use super::watchdog;
 use crate::comm::{Ballot, Comm};
 use crate::error::{Error, Result};
-use crate::transport::mpi::Library;
+
 use crate::transport::progress;
 
 /// A dataset, and how to report a failure with it.
@@ -48,11 +49,10 @@ impl Target<'_> {
     ) -> Result<()> {
         if self.is_contiguous && comm.size() > 1 && raw::can_open_together(self.path) {
             comm.barrier()?;
-            let opened = {
-                let _mpi = Library::lock();
+            let opened = self.together(comm, true, || {
                 raw::open_together(comm.mpi(), self.path, self.mode)
                     .and_then(|(file, list)| self.open_in(file, Some(list)))
-            };
+            });
             // Closing is collective too, so the file stays open unless all ranks can close it.
             let opened = std::mem::ManuallyDrop::new(opened.map_err(self.failed));
             match comm.agree_on("open a file", opened.as_ref().map_err(Clone::clone)) {
@@ -61,7 +61,8 @@ impl Target<'_> {
                     if outcome.as_ref().is_err_and(|failure| !failure.is_agreed()) {
                         return outcome;
                     }
-                    let closed = std::mem::ManuallyDrop::into_inner(opened).and_then(|open| self.close(open));
+                    let closed =
+                        std::mem::ManuallyDrop::into_inner(opened).and_then(|open| self.close(comm, open));
                     return outcome.and(comm.agree_on("close a file", closed));
                 }
                 Err(failure) if failure.is_agreed() => log::info!("going on without MPI-IO: {failure}"),
@@ -79,7 +80,7 @@ impl Target<'_> {
                 &mut pieces,
                 &mut step,
             )?;
-            comm.agree_on("close a file", open?.map_or(Ok(()), |open| self.close(open)))
+            comm.agree_on("close a file", open?.map_or(Ok(()), |open| self.close(comm, open)))
         })
     }
 
@@ -89,12 +90,23 @@ impl Target<'_> {
         Ok(Open { memory_type, list, dataset, file })
     }
 
-    fn close(&self, Open { memory_type, list, dataset, file }: Open) -> Result<()> {
-        let _mpi = Library::lock();
+    /// Makes an HDF5 call, which all ranks make together if `is_collective`.
+    fn together<T>(&self, comm: &Comm, is_collective: bool, call: impl FnOnce() -> T) -> T {
+        if is_collective {
+            watchdog::guarded(comm, self.path, self.mode != OpenMode::Read, call)
+        } else {
+            call()
+        }
+    }
+
+    fn close(&self, comm: &Comm, Open { memory_type, list, dataset, file }: Open) -> Result<()> {
         // Small writes wait in the dataset's buffer, and dropping it would hide their failure.
         let flushed = if self.mode == OpenMode::Read || list.is_some() { Ok(()) } else { file.flush() };
-        drop((memory_type, dataset));
-        flushed.and(file.close()).map_err(self.failed)
+        let closed = self.together(comm, list.is_some(), || {
+            drop((memory_type, dataset));
+            file.close()
+        });
+        flushed.and(closed).map_err(self.failed)
     }
 
     /// Rounds of one piece from each rank that has the dataset open, until none has any left.
@@ -112,20 +124,21 @@ impl Target<'_> {
             if progress::block_on(comm.vote(comm.next_key(), "read or write a slab", ballot))?.least == 1 {
                 return Ok(());
             }
-            outcome = open.map_or(Ok(()), |open| self.round(open, piece.as_ref(), step));
+            outcome = open.map_or(Ok(()), |open| self.round(comm, open, piece.as_ref(), step));
         }
     }
 
     fn round(
         &self,
+        comm: &Comm,
         open: &Open,
         piece: Option<&[Stripes; 2]>,
         step: &mut impl FnMut(&[Stripes; 2], Move<'_>) -> Result<()>,
     ) -> Result<()> {
         let transfer = |piece, buffer: Buffer<'_>| {
-            let _mpi = open.list.is_some().then(Library::lock);
-            raw::transfer(&open.dataset, open.list.as_ref(), &open.memory_type, piece, buffer)
-                .map_err(self.failed)
+            let list = open.list.as_ref();
+            let call = || raw::transfer(&open.dataset, list, &open.memory_type, piece, buffer);
+            self.together(comm, list.is_some(), call).map_err(self.failed)
         };
         let mut joined = false;
         let outcome = piece.map_or(Ok(()), |stripes| {

@@ -102,7 +102,13 @@ impl Gemm {
         let scalar = self.scalar(&[("a", a.number()?), ("b", b.number()?), ("c", c_number)])?;
         let [alpha, beta] =
             [self.alpha, self.beta].map(|factor| with_scalar!(scalar, T => T::narrow(factor).widen()));
-        ensure!(alpha.is_finite() && beta.is_finite(), "`alpha` or `beta` is too large for {scalar}");
+        let is_kept = |given: Complex64, kept: Complex64| {
+            kept.is_finite() && (kept == Complex64::ZERO) == (given == Complex64::ZERO)
+        };
+        ensure!(
+            is_kept(self.alpha, alpha) && is_kept(self.beta, beta),
+            "`alpha` or `beta` is out of the range of {scalar}"
+        );
         let product = Product { scalar, alpha, beta, ops: self.ops, panel: None };
         let [m, n, k] = product.dimensions(a.shape(), b.shape()).map_err(|failure| {
             let fits =

@@ -105,14 +105,12 @@ impl Job {
 
     /// Every file that the job reads.
     fn inputs(&self) -> Vec<PathBuf> {
-        let data =
-            self.steps.iter().flat_map(|entry| entry.step.sources()).filter_map(|source| {
-                match &source.origin {
-                    Origin::File { path, .. } => Some(path),
-                    _ => None,
-                }
-            });
-        data.chain([&self.path]).chain(&self.overrides.profile).cloned().collect()
+        let sources = self.steps.iter().flat_map(|entry| entry.step.sources());
+        let data = sources.flat_map(|source| match &source.origin {
+            Origin::File { path, dataset, .. } => crate::io::files_behind(path, dataset),
+            _ => Vec::new(),
+        });
+        data.chain([self.path.clone()]).chain(self.overrides.profile.clone()).collect()
     }
 }
 

@@ -75,7 +75,8 @@ impl<'a> Run<'a> {
             steps.push(step);
         }
         let slots: Vec<_> = slots.iter().map(|slot| &**slot).collect();
-        let output = Output::create(comm, &job.output, job.inputs(), job.overrides.force, &job.text, &slots)?;
+        let inputs = if comm.rank() == 0 { job.inputs() } else { Vec::new() };
+        let output = Output::create(comm, &job.output, inputs, job.overrides.force, &job.text, &slots)?;
         let (results, reports) = (Results::default(), Vec::new());
         Ok(Self { job, steps, last_use, results, reports, failure: None, output, comm: comm.clone() })
     }

@@ -158,8 +158,8 @@ impl Array {
             Self::Random { .. } => Ok(None),
             Self::Result(Promise { slot, .. }) => match slot.cell {
                 Cell::Number(number) => Ok(Some(number)),
-                records => {
-                    Err(error!(Invalid, "the result {} holds {records}, not numbers", slot.name).agreed())
+                Cell::Opaque(_) => {
+                    Err(error!(Invalid, "the result {} was moved as plain bytes; only integers, floats and complex numbers of the usual sizes can be used again as numbers", slot.name).agreed())
                 }
             },
         }

@@ -1,5 +1,7 @@
 """The alltoallv step, against a stable sort."""
 
+import re
+
 import h5py
 import numpy as np
 from harness import JobTest, alltoallv, gemm, setups, source
@@ -69,6 +71,14 @@ class AllToAllV(JobTest):
         found, counts = self.run_job(ranks=4), counts_of(owner, 4)
         self.assert_same(found["C"], a[np.argsort(owner, kind="stable")] @ a.T.astype("f8"))
         self.assert_moved(found, "moved", found["C"], np.repeat(np.tile(range(4), 4), counts.ravel()), counts)
+
+    def test_the_memory_that_is_asked_for_is_enough(self):
+        self.store(owner=np.arange(1000) % 4)
+        for routing in [{"destination": source("owner")}, {"counts": [[250, 0, 0, 0]] * 4}]:
+            self.write_job(alltoallv({"random": [1000, 100]}, **routing))
+            refusal = self.assert_refused(["is available"], "--set", "runtime.device_memory=500kB", ranks=4)
+            needed = re.search(r"(\d+) bytes", refusal.stderr)[1]
+            self.run_job("--set", f"runtime.device_memory={needed}", ranks=4)
 
     def test_wrong_counts_and_destinations_are_refused(self):
         self.store(

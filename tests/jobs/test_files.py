@@ -100,6 +100,12 @@ class Reading(JobTest):
 
 
 class Writing(JobTest):
+    def preload(self, name):
+        """Builds a C file, and returns the environment that puts it before the libraries."""
+        shim = self.folder / "shim.so"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, ROOT / "tests/jobs" / name, "-ldl"], check=True)
+        return {"LD_PRELOAD": str(shim)}
+
     def test_the_file_says_how_it_was_made(self):
         self.write_job(gemm(RANDOM, RANDOM, grid=[2, 1]))
         self.run_job(ranks=2)
@@ -130,6 +136,34 @@ class Writing(JobTest):
         self.assert_refused(["a file that the job reads"])
         self.assert_same(self.run_job("--force", ranks=2)["C"], 9 * np.eye(2))
 
+    def test_a_file_behind_a_link_or_a_virtual_dataset_is_an_input(self):
+        self.write_job(gemm(RANDOM, RANDOM))
+        self.run_job(ranks=None)
+        with h5py.File(self.folder / "in.h5", "w") as file:
+            file["linked"] = h5py.ExternalLink("out.h5", "/C")
+            layout = h5py.VirtualLayout((6, 6), "f8")
+            layout[:] = h5py.VirtualSource("out.h5", "/C", (6, 6))
+            file.create_virtual_dataset("virtual", layout)
+        for name in ["linked", "virtual"]:
+            self.write_job(gemm(source(name), RANDOM))
+            self.assert_refused(["a file that the job reads"])
+
+    def test_a_replaced_output_keeps_its_permissions(self):
+        self.write_job(gemm(RANDOM, RANDOM))
+        self.run_job(ranks=None)
+        (self.folder / "out.h5").chmod(0o600)
+        self.run_job(ranks=None)
+        self.assertEqual((self.folder / "out.h5").stat().st_mode & 0o777, 0o600)
+
+    def test_a_rank_that_stops_while_writing_ends_the_job(self):
+        if "serial" in self.command("info").stdout:
+            self.skipTest("this HDF5 makes no collective calls")
+        self.write_job(gemm(RANDOM, RANDOM))
+        environment = self.preload("stop_in_write.c")
+        self.assert_refused(
+            ["timed out", "MPI-IO"], "--set", "runtime.timeout=2s", status=1, environment=environment
+        )
+
     def test_a_failed_check_keeps_the_earlier_output(self):
         self.store(huge=np.full((3, 3), 1e30, "f4"), nan=np.full((3, 3), np.nan))
         self.write_job(gemm(RANDOM, RANDOM))
@@ -151,17 +185,12 @@ class Writing(JobTest):
                 self.assert_same(file["C"][()], np.linalg.matrix_power(np.arange(36.0).reshape(6, 6), 2))
 
     def test_a_file_system_that_refuses_locks(self):
-        shim = self.folder / "no_locks.so"
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", "-o", shim, ROOT / "tests/jobs/no_locks.c", "-ldl"], check=True
-        )
+        environment = self.preload("no_locks.c")
         a = self.random((40, 40), "f8")
         self.store(a=a)
         self.write_job(gemm(source("a"), source("a"), block=[3, 3]))
         for ranks in (None, 4):
-            self.assert_close(
-                self.run_job(ranks=ranks, environment={"LD_PRELOAD": str(shim)})["C"], a @ a, "f8"
-            )
+            self.assert_close(self.run_job(ranks=ranks, environment=environment)["C"], a @ a, "f8")
 
     @unittest.skipUnless(os.environ.get("RANKWEAVE_TEST_SLOW"), "needs 5 GB: make test-slow")
     def test_one_rank_reads_and_writes_over_2_gib(self):

@@ -128,7 +128,9 @@ impl Step for Exchange {
         };
         // Reading the numbers now finds a wrong one before any step has run.
         if !matches!(ready.numbers, Numbers::From(Array::Result(_))) {
-            ready.routing = Some(ready.route(comm, &Results::default())?);
+            let routing = ready.route(comm, &Results::default())?;
+            ready.moved.layout = routing.end.clone();
+            ready.routing = Some(routing);
         }
         Ok(Box::new(ready))
     }
@@ -178,9 +180,11 @@ struct Ready {
     verify: bool,
 }
 
-/// Where the rows start out, and this rank's row of the counts or its rows' destinations.
 struct Routing {
+    /// Where the rows start out, and where they arrive.
     start: Layout,
+    end: Layout,
+    /// This rank's row of the counts, or its rows' destinations.
     own: Vec<usize>,
 }
 
@@ -220,11 +224,14 @@ impl Ready {
         });
         comm.agree_on("read the routing", outcome.and(verdict))?;
         let own: Vec<usize> = found.into_iter().map(|value| value as usize).collect();
+        let mut sent = if self.rule == Rule::Counts { own.clone() } else { vec![0; ranks] };
         if self.rule == Rule::Destination {
-            return Ok(Routing { start: self.moved.layout.clone(), own }.into());
+            own.iter().for_each(|&rank| sent[rank] += 1);
         }
-        let held = comm.share("count the rows", Ok(Some(total(own.iter().copied()))))?;
-        let sum = total(held.iter().copied());
+        let (ones, mut received) = (vec![1; ranks], sent.clone());
+        comm.all_to_allv(&sent, &ones, &mut received, &ones)?;
+        let held = comm.share("count the rows", Ok(Some([sent, received].map(total))))?;
+        let sum = total(held.iter().map(|[before, _]| *before));
         if sum != rows {
             return Err(error!(
                 Invalid,
@@ -233,7 +240,10 @@ impl Ready {
             )
             .agreed());
         }
-        Ok(Routing { start: Layout::of_rows(Axis::ranges(&held), width), own }.into())
+        let [start, end] = [0, 1].map(|when| {
+            Layout::of_rows(Axis::ranges(&held.iter().map(|rows| rows[when]).collect::<Vec<_>>()), width)
+        });
+        Ok(Routing { start, end, own }.into())
     }
 }
 
@@ -246,11 +256,12 @@ impl Prepared for Ready {
         let start = self.routing.as_ref().map_or(&self.moved.layout, |routing| &routing.start);
         let cell = self.moved.slot.cell;
         let in_place = self.send.ready_as(cell).is_some_and(|promise| promise.layout.places_like(start));
-        total([
-            if in_place { 0 } else { start.max_tile_bytes(cell.size()) },
-            self.moved.bytes(),
-            self.counts.bytes(),
-        ])
+        let tile = start.max_tile_bytes(cell.size());
+        // Rows are sorted by destination into a copy, with a list that is gone before they arrive.
+        let sorting =
+            if self.rule == Rule::Destination { [tile, 8 * start.max_tile_shape()[0] + 256] } else { [0, 0] };
+        let arriving = total([self.moved.bytes(), self.counts.bytes()]);
+        total([if in_place { 0 } else { tile }, sorting[0], arriving.max(sorting[1])])
     }
 
     fn run(&self, comm: &Comm, results: &Results, report: &mut StepReport) -> Result<Vec<OwnedTile>> {
@@ -275,8 +286,7 @@ impl Prepared for Ready {
                 Ok((arrived, [sent, received]))
             }
         })?;
-        let held = comm.share("count the rows", Ok(Some(received.total())))?;
-        let moved = OwnedTile::of(comm, Layout::of_rows(Axis::ranges(&held), width), cell.size(), arrived);
+        let moved = OwnedTile::of(comm, routing.end.clone(), cell.size(), arrived);
         if self.verify {
             let destinations: Box<dyn Iterator<Item = usize>> = match self.rule {
                 Rule::Destination => Box::new(own.iter().copied()),
