@@ -83,6 +83,8 @@ class JobTest(unittest.TestCase):
             timeout=3600,
             check=False,
         )
+        # Open MPI 5 ends its own warnings with a NUL, which can land in either stream.
+        done.stdout, done.stderr = (text.replace("\0", "") for text in (done.stdout, done.stderr))
         self.assertEqual(done.returncode, status, done.stdout + done.stderr)
         self.assertNotIn("panicked", done.stderr)
         self.assertEqual(list(self.folder.rglob("*.part")), [])
