@@ -85,7 +85,23 @@ pub trait Scalar: Element + num_traits::NumAssign + fmt::Debug + sealed::Sealed 
 
 mod sealed {
     pub trait Sealed {}
+
+    pub trait Reducible {
+        const OPERAND: Operand;
+    }
+
+    #[derive(Clone, Copy, Debug)]
+    pub enum Operand {
+        I32,
+        U32,
+        I64,
+        U64,
+        F32,
+        F64,
+    }
 }
+
+pub(crate) use sealed::Operand;
 
 macro_rules! scalar {
     ($type:ty, $name:ident, $widen:expr, $narrow:expr) => {
@@ -172,4 +188,53 @@ pub(crate) fn uniform(seed: u64, index: u64) -> f64 {
     let stream = mix(seed.wrapping_add(GOLDEN));
     let bits = mix(stream.wrapping_add(index.wrapping_mul(GOLDEN)));
     (bits >> 11) as f64 / (1u64 << 52) as f64 - 1.0
+}
+
+/// How a reduction combines values.
+///
+/// Integers wrap on overflow. Whether a minimum or maximum keeps a NaN is not specified.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// Their sum. It is the only reduction of complex numbers.
+    Sum,
+    /// Their product.
+    Product,
+    /// The greatest.
+    Max,
+    /// The least.
+    Min,
+}
+
+/// An element type that can be reduced: integers of 32 and 64 bits, and every [`Scalar`].
+pub trait Reducible: Element + sealed::Reducible {}
+
+/// A reduction, and the numbers that it works on.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fold {
+    pub operand: Operand,
+    pub reduction: Reduction,
+}
+
+macro_rules! reducible {
+    ($($type:ty: $operand:ident),*) => {$(
+        impl sealed::Reducible for $type {
+            const OPERAND: Operand = Operand::$operand;
+        }
+
+        impl Reducible for $type {}
+    )*};
+}
+
+reducible!(i32: I32, u32: U32, i64: I64, u64: U64, f32: F32, f64: F64, Complex32: F32, Complex64: F64);
+
+impl Fold {
+    pub fn of<T: Reducible>(reduction: Reduction) -> Self {
+        Self { operand: T::OPERAND, reduction }
+    }
+
+    /// The bytes in a number. A complex element is two.
+    pub fn size(self) -> usize {
+        if matches!(self.operand, Operand::I32 | Operand::U32 | Operand::F32) { 4 } else { 8 }
+    }
 }

@@ -12,9 +12,9 @@
 //! // A group: pass a device buffer round a ring.
 //! let mine = DeviceBuffer::from_slice(comm.device(), &[rank as f32; 1024])?;
 //! let mut theirs = DeviceBuffer::<f32>::zeros(comm.device(), 1024)?;
-//! let mut group = Group::new(&comm);
-//! group.send((rank + 1) % size, 0, &mine)?;
-//! group.recv((rank + size - 1) % size, 0, &mut theirs)?;
+//! let mut group = Group::new();
+//! group.send(&comm, (rank + 1) % size, 0, &mine);
+//! group.recv(&comm, (rank + size - 1) % size, 0, &mut theirs);
 //! group.run()?;
 //!
 //! // An all_to_allv: one number for each rank.
@@ -44,15 +44,18 @@ mod layout;
 mod matrix;
 mod transport;
 
-pub use collective::{Parts, Routed};
+pub use collective::{Exchange, Parts, Received, Routed, Trail};
 pub use comm::{Comm, LibraryInfo, Options, RankInfo, Runtime, Topology};
 pub use device::{
-    Backend, Device, DeviceBuffer, DeviceInfo, Event, HostBuffer, Queue, Stream, View, ViewMut,
+    Backend, Device, DeviceBuffer, DeviceInfo, Event, HostBuffer, Queue, Readable, Stream, View, ViewMut,
+    Writable,
 };
-pub use element::{Element, Op, Scalar, ScalarType};
+pub use element::{Element, Op, Reducible, Reduction, Scalar, ScalarType};
 pub use error::{Error, ErrorKind, Result};
 pub use gemm::Gemm;
-pub use group::Group;
+pub use group::{
+    Connection, Custom, Flight, Group, Pending, Registration, RemoteMemory, Status, thread_group,
+};
 pub use job::{Job, Overrides, Run, StepReport};
 pub use layout::{Grid, Layout};
 pub use matrix::{DistMatrix, DistView, DistViewMut};

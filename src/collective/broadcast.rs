@@ -1,7 +1,9 @@
-//! Broadcast.
+//! Broadcast and all_gather.
 
+use super::Parts;
+use super::pieces::{check_sizes, exchange};
 use crate::comm::Comm;
-use crate::device::{Region, ViewMut};
+use crate::device::{Region, View, ViewMut};
 use crate::element::Element;
 use crate::error::Result;
 use crate::transport::{Key, progress};
@@ -32,15 +34,54 @@ pub(crate) async fn broadcast(comm: &Comm, key: Key, root: usize, data: Region<'
     comm.engine().transfer(&sends).await
 }
 
+/// As [`broadcast`], for arguments that have yet to be checked.
+pub(crate) async fn checked_broadcast(comm: &Comm, key: Key, root: usize, data: Region<'_>) -> Result<()> {
+    let call = format!("broadcast({} bytes from rank {root})", data.len());
+    comm.confirm(key, &call, comm.check_rank("root", root).and(comm.device().check_owns(data))).await?;
+    comm.or_poison(broadcast(comm, key, root, data).await)
+}
+
+/// Sends `send` to every rank, and receives each rank's in its part of `recv`. Without `parts`, these
+/// are all as long as `send`.
+pub(crate) async fn all_gather(
+    comm: &Comm,
+    key: Key,
+    size: usize,
+    send: Region<'_>,
+    recv: Region<'_>,
+    parts: Option<Parts>,
+) -> Result<()> {
+    let parts = parts.unwrap_or_else(|| Parts::counts(&vec![send.len() / size; comm.size()]));
+    let receives = parts.check_apart().and_then(|()| parts.cut(recv, size, comm.size(), "receive"));
+    let pieces = receives.map(|receives| [(0..comm.size()).map(|peer| (peer, send)).collect(), receives]);
+    let [sends, receives] = check_sizes(comm, key, "all_gather", size, pieces).await?;
+    exchange(comm, key, &sends, &receives).await
+}
+
 impl Comm {
     /// Copies `data` from `root` to all other ranks. Every rank must call it, with as many elements.
     pub fn broadcast<'a, T: Element>(&self, root: usize, data: impl Into<ViewMut<'a, T>>) -> Result<()> {
-        let (key, data) = (self.next_key(), data.into().region());
-        let call = format!("broadcast({} bytes from rank {root})", data.len());
-        progress::block_on(async {
-            self.confirm(key, &call, self.check_rank("root", root).and(self.device().check_owns(data)))
-                .await?;
-            self.or_poison(broadcast(self, key, root, data).await)
-        })
+        progress::block_on(checked_broadcast(self, self.next_key(), root, data.into().region()))
+    }
+
+    /// Lays every rank's `send`, all of one length, end to end in `recv` on all ranks.
+    pub fn all_gather<'a, T: Element>(
+        &self,
+        send: impl Into<View<'a, T>>,
+        recv: impl Into<ViewMut<'a, T>>,
+    ) -> Result<()> {
+        let (send, recv) = (send.into().region(), recv.into().region());
+        progress::block_on(all_gather(self, self.next_key(), size_of::<T>(), send, recv, None))
+    }
+
+    /// Puts every rank's `send` in that rank's part of `recv`, on all ranks.
+    pub fn all_gatherv<'a, T: Element>(
+        &self,
+        send: impl Into<View<'a, T>>,
+        recv: impl Into<ViewMut<'a, T>>,
+        parts: impl Into<Parts>,
+    ) -> Result<()> {
+        let (send, recv) = (send.into().region(), recv.into().region());
+        progress::block_on(all_gather(self, self.next_key(), size_of::<T>(), send, recv, Some(parts.into())))
     }
 }

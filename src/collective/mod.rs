@@ -1,13 +1,19 @@
 //! Collective calls. Each is a future that votes and then moves data, so it can be waited for at
-//! once or run beside other work.
+//! once or run in a group.
 
-mod all_to_allv;
+pub(crate) mod all_to_allv;
 mod broadcast;
+mod exchange;
 mod parts;
+mod pieces;
+pub(crate) mod reduce;
 mod routing;
 
-pub(crate) use all_to_allv::{deliver_rows, exchange};
-pub(crate) use broadcast::broadcast;
+pub use all_to_allv::Received;
+pub(crate) use all_to_allv::deliver;
+pub(crate) use broadcast::{all_gather, broadcast, checked_broadcast};
+pub use exchange::Exchange;
 pub use parts::Parts;
-pub use routing::Routed;
-pub(crate) use routing::route_rows;
+pub(crate) use pieces::exchange;
+pub use routing::{Routed, Trail};
+pub(crate) use routing::{route_back, route_rows};

@@ -75,7 +75,24 @@ impl Parts {
         self.spans.iter().fold(0, |total, (_, span)| total.saturating_add(span.len()))
     }
 
-    /// The parts of `buffer`, whose elements have `size` bytes. `role` is "send" or "receive".
+    pub(crate) fn counts_rows(&self) -> bool {
+        self.of_rows
+    }
+
+    /// Refuses parts that are not one each for some of `ranks` ranks. `role` is "send" or "receive".
+    pub(crate) fn check_ranks(&self, ranks: usize, role: &str) -> Result<()> {
+        for (listed, noun) in self.listed.into_iter().flatten().zip(["counts", "displacements"]) {
+            ensure!(listed == ranks, "there are {listed} {role} {noun} for {}", counted(ranks, "rank"));
+        }
+        if let Some(pair) = self.spans.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            return Err(error!(Invalid, "there are two {role} parts for rank {}", pair[0].0));
+        }
+        let last = self.spans.last().map_or(0, |(rank, _)| *rank);
+        ensure!(last < ranks, "there is a {role} part for rank {last}, but the ranks are 0 to {}", ranks - 1);
+        Ok(())
+    }
+
+    /// The parts of `buffer`, whose elements have `size` bytes.
     pub(crate) fn cut<'a>(
         &self,
         buffer: Region<'a>,
@@ -83,48 +100,37 @@ impl Parts {
         ranks: usize,
         role: &str,
     ) -> Result<Vec<(usize, Region<'a>)>> {
-        if let Some([counts, displacements]) = self.listed {
-            ensure!(counts == ranks, "there are {counts} {role} counts for {}", counted(ranks, "rank"));
-            ensure!(
-                displacements == ranks,
-                "there are {displacements} {role} displacements for {}",
-                counted(ranks, "rank")
-            );
-        }
+        self.check_ranks(ranks, role)?;
         ensure!(
             self.of_rows || buffer.is_contiguous(),
             "the {role} buffer has gaps, so its parts must be whole rows: see Parts::of_rows"
         );
         let [rows, width, _] = buffer.geometry();
         let (len, noun) = if self.of_rows { (rows, "row") } else { (buffer.len() / size, "element") };
-        if let Some(pair) = self.spans.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-            return Err(error!(Invalid, "there are two {role} parts for rank {}", pair[0].0));
-        }
-        let cut = |(rank, span): (usize, Range<usize>)| {
-            ensure!(
-                rank < ranks,
-                "there is a {role} part for rank {rank}, but the ranks are 0 to {}",
-                ranks - 1
-            );
+        let mut pieces = Vec::with_capacity(self.spans.len());
+        for (rank, span) in self.iter() {
             ensure!(
                 span.start <= span.end && span.end <= len,
                 "the {role} part for rank {rank} is {noun}s {span:?}, but the buffer has {}",
                 counted(len, noun)
             );
-            Ok((
+            pieces.push((
                 rank,
                 if self.of_rows {
                     buffer.part(span, 0..width)
                 } else {
                     buffer.bytes(span.start * size..span.end * size)
                 },
-            ))
-        };
-        self.iter().map(cut).collect()
+            ));
+        }
+        Ok(pieces)
     }
 
     /// Refuses parts that overlap, as those that are received must not.
     pub(crate) fn check_apart(&self) -> Result<()> {
+        if self.spans.windows(2).all(|pair| pair[0].1.end <= pair[1].1.start) {
+            return Ok(());
+        }
         let mut spans: Vec<_> = self.spans.iter().collect();
         spans.sort_by_key(|(_, span)| span.start);
         match spans.windows(2).find(|pair| pair[0].1.end > pair[1].1.start) {

@@ -3,11 +3,11 @@
 use rustc_hash::FxHashMap;
 
 use super::Parts;
-use super::all_to_allv::deliver_rows;
+use super::all_to_allv::deliver;
 use crate::comm::Comm;
 use crate::device::{Allocation, Device, DeviceBuffer, Gather, Region, Space, View};
 use crate::element::Element;
-use crate::error::{Result, counted, ensure};
+use crate::error::{Result, counted, ensure, error};
 use crate::transport::{Key, progress};
 
 /// What [`Comm::route_rows`] brought to this rank.
@@ -18,6 +18,23 @@ pub struct Routed<T: Element> {
     pub rows: DeviceBuffer<T>,
     /// Which rows came from each rank.
     pub from: Parts,
+    /// The way back, for [`Comm::route_back`].
+    pub trail: Trail,
+}
+
+/// How rows were routed, so that results can be sent back to where they came from.
+#[derive(Clone, Debug)]
+pub struct Trail {
+    pub(crate) sent: Parts,
+    pub(crate) received: Parts,
+    /// The order in which this rank's rows were sent, unless that was their own.
+    order: Option<Vec<u64>>,
+}
+
+impl<T: Element> Routed<T> {
+    pub(crate) fn of((rows, trail): (Allocation, Trail)) -> Self {
+        Self { rows: DeviceBuffer::of(rows), from: trail.received.clone(), trail }
+    }
 }
 
 /// Sorts rows by destination, stably. Returns the part for each rank, and the rows' order unless
@@ -60,13 +77,13 @@ fn reorder(device: &Device, rows: Region<'_>, order: &[u64]) -> Result<Allocatio
     Ok(sorted)
 }
 
-/// Sends each of `rows` to its destination. Returns what arrived, and the parts sent and received.
+/// Sends each of `rows` to its destination. Returns what arrived, and how.
 pub(crate) async fn route_rows(
     comm: &Comm,
     key: Key,
     rows: Region<'_>,
     destinations: &[usize],
-) -> Result<(Allocation, [Parts; 2])> {
+) -> Result<(Allocation, Trail)> {
     let [count, width, _] = rows.geometry();
     let packed = (|| {
         ensure!(
@@ -76,13 +93,30 @@ pub(crate) async fn route_rows(
             counted(count, "row")
         );
         let (parts, order) = sort(destinations, comm.size())?;
-        Ok((parts, order.map(|order| reorder(comm.device(), rows, &order)).transpose()?))
+        let sorted = order.as_ref().map(|order| reorder(comm.device(), rows, order)).transpose()?;
+        Ok((parts, order, sorted))
     })();
-    let outgoing = packed.as_ref().map_err(Clone::clone).map(|(parts, sorted)| {
+    let outgoing = packed.as_ref().map_err(Clone::clone).map(|(parts, _, sorted)| {
         (sorted.as_ref().map_or(rows, |sorted| sorted.region().shaped(count, width)), parts)
     });
-    let (arrived, from) = deliver_rows(comm, key, outgoing).await?;
-    Ok((arrived, [packed?.0, from]))
+    let (arrived, received) = deliver(comm, key, 1, outgoing).await?;
+    packed.map(|(sent, order, _)| (arrived, Trail { sent, received, order }))
+}
+
+/// Sends each of `rows` back along `trail`. Returns what arrived, in the order that was routed.
+pub(crate) async fn route_back(comm: &Comm, key: Key, trail: &Trail, rows: Region<'_>) -> Result<Allocation> {
+    let ([count, width, _], came) = (rows.geometry(), trail.received.total());
+    let wrong = || error!(Invalid, "there are {} to send back, but {came} came", counted(count, "row"));
+    let (arrived, from) =
+        deliver(comm, key, 1, (count == came).then_some((rows, &trail.received)).ok_or_else(wrong)).await?;
+    let unsorted = (|| {
+        ensure!(from == trail.sent, "the ranks' trails are not from the same call");
+        let Some(order) = &trail.order else { return Ok(arrived) };
+        let mut places = vec![0; order.len()];
+        order.iter().enumerate().for_each(|(place, &row)| places[row as usize] = place as u64);
+        reorder(comm.device(), arrived.region().shaped(order.len(), width), &places)
+    })();
+    comm.confirm(key, "route_back", unsorted).await
 }
 
 impl Comm {
@@ -94,7 +128,17 @@ impl Comm {
         destinations: &[usize],
     ) -> Result<Routed<T>> {
         let routing = route_rows(self, self.next_key(), rows.into().region(), destinations);
-        let (arrived, [_, from]) = progress::block_on(routing)?;
-        Ok(Routed { rows: DeviceBuffer::of(arrived), from })
+        progress::block_on(routing).map(Routed::of)
+    }
+
+    /// Sends back one row, of any type and length, for each that [`route_rows`](Self::route_rows)
+    /// brought. Returns a row for each that this rank routed, in their order. Every rank must call it.
+    pub fn route_back<'a, T: Element>(
+        &self,
+        trail: &Trail,
+        rows: impl Into<View<'a, T>>,
+    ) -> Result<DeviceBuffer<T>> {
+        progress::block_on(route_back(self, self.next_key(), trail, rows.into().region()))
+            .map(DeviceBuffer::of)
     }
 }

@@ -104,6 +104,7 @@ pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Top
         rank,
         routes: peers.clone().map(|peer| topology.route(rank, peer)).collect(),
         shares_host_memory: peers.map(|peer| topology.shares_host_memory(rank, peer)).collect(),
+        reads_private_memory: !topology.ipc_obstacles[rank].private,
         mpi_takes_device_memory: all_aware,
         timeout: options.timeout,
         limits: options.limits,
@@ -175,6 +176,7 @@ fn probe_ipc(
         };
         ipc.introduce(peer, name);
         found.host = found.host.or_else(|| ipc.probe(name, None).err().map(|error| error.to_string()));
+        found.private |= found.host.is_some() || !Ipc::can_read_private(name);
         if with_device && found.device.is_none() {
             let export = export.ok_or_else(|| error!(Unavailable, "rank {peer} cannot export device memory"));
             found.device =
@@ -184,6 +186,7 @@ fn probe_ipc(
     let merge = |a: IpcObstacles, b: IpcObstacles| IpcObstacles {
         host: a.host.or(b.host),
         device: a.device.or(b.device),
+        private: a.private || b.private,
     };
     Ok(node.all_gather(&found)?.into_iter().fold(IpcObstacles::default(), merge))
 }

@@ -2,6 +2,7 @@
 
 mod bootstrap;
 mod cores;
+mod gate;
 mod options;
 mod runtime;
 mod topology;
@@ -18,13 +19,15 @@ use rustc_hash::FxHashMap;
 pub use options::Options;
 pub use runtime::Runtime;
 pub use topology::{LibraryInfo, RankInfo, Topology};
+use vote::Circle;
 pub(crate) use vote::{Ballot, decode, encode};
 
 use crate::device::{Device, Region};
-use crate::error::{Result, ensure};
+use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::layout::{Arrangement, Layout};
 use crate::transport::mpi::MpiComm;
-use crate::transport::{Counters, Direction, Engine, Key, Limits, Route, Tag, Transfer};
+use crate::transport::nccl::{Lane, UniqueId};
+use crate::transport::{Counters, Direction, Engine, Key, Limits, Meeting, Route, Tag, Transfer};
 
 /// A set of ranks, each with a device, that can exchange data. Clones share it.
 ///
@@ -38,8 +41,10 @@ pub struct Comm(Arc<Inner>);
 struct Inner {
     /// The row and column communicators of each arrangement of ranks that has been used.
     grids: Mutex<FxHashMap<Arrangement, [Comm; 2]>>,
-    /// For each rank here, its rank in the first communicator, by which the engine knows it.
-    members: Vec<usize>,
+    circle: Circle,
+    /// Each is made by the first collective call that needs it.
+    lane: OnceLock<Arc<Lane>>,
+    meeting: OnceLock<Option<Meeting>>,
     routes: OnceLock<BTreeSet<Route>>,
     context: u64,
     collective_calls: AtomicU64,
@@ -50,21 +55,35 @@ struct Inner {
 /// What a communicator shares with those split from it.
 struct Family {
     engine: Engine,
+    strays: OnceLock<Arc<gate::Strays>>,
     topology: Topology,
     splits: AtomicU64,
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        self.engine.close();
+    }
 }
 
 impl Comm {
     fn bootstrap(mpi: MpiComm, options: &Options) -> Result<Self> {
         let (engine, topology) = bootstrap::bootstrap(&mpi, options)?;
         let members = (0..mpi.size()).collect();
-        Ok(Self::of(mpi, members, 0, Arc::new(Family { engine, topology, splits: 1.into() })))
+        Ok(Self::of(
+            mpi,
+            members,
+            0,
+            Arc::new(Family { engine, strays: OnceLock::new(), topology, splits: 1.into() }),
+        ))
     }
 
-    fn of(mpi: MpiComm, members: Vec<usize>, context: u64, family: Arc<Family>) -> Self {
+    fn of(mpi: MpiComm, members: Arc<[usize]>, context: u64, family: Arc<Family>) -> Self {
         Self(Arc::new(Inner {
             grids: Mutex::default(),
-            members,
+            circle: Circle { engine: family.engine.clone(), members, rank: mpi.rank() },
+            lane: OnceLock::new(),
+            meeting: OnceLock::new(),
             routes: OnceLock::new(),
             context,
             collective_calls: 0.into(),
@@ -96,7 +115,7 @@ impl Comm {
 
     /// How device memory travels between this rank and `peer`, if there is such a rank.
     pub fn route(&self, peer: usize) -> Option<Route> {
-        self.0.members.get(peer).map(|&member| self.engine().setup().routes[member])
+        self.0.circle.members.get(peer).map(|&member| self.engine().setup().routes[member])
     }
 
     /// What this rank has sent and launched so far.
@@ -166,7 +185,7 @@ impl Comm {
     }
 
     pub(crate) fn member(&self, rank: usize) -> usize {
-        self.0.members[rank]
+        self.0.circle.members[rank]
     }
 
     /// The routes between the pairs of these ranks. It is the same on all of them.
@@ -174,7 +193,7 @@ impl Comm {
         self.0.routes.get_or_init(|| {
             // A pair's route depends only on the nodes, so it is enough to look along a chain of ranks
             // in which those of a node stand together.
-            let mut chain = self.0.members.clone();
+            let mut chain = self.0.circle.members.to_vec();
             chain.sort_by_key(|&member| self.topology().ranks()[member].node);
             chain.windows(2).map(|pair| self.topology().route(pair[0], pair[1])).collect()
         })
@@ -183,6 +202,43 @@ impl Comm {
     /// Whether each of these ranks can read every other's device memory.
     pub(crate) fn is_all_ipc(&self) -> bool {
         self.routes().iter().all(|&route| route == Route::Ipc)
+    }
+
+    /// The ranks that share this one's GPU and can map its memory, in order; none if it is alone.
+    pub(crate) fn team(&self) -> Vec<usize> {
+        let (topology, me) = (self.topology(), self.member(self.rank()));
+        let device = |member: usize| &topology.ranks()[member].device.id;
+        let is_mate =
+            |other| other == me || topology.route(me, other) == Route::Ipc && device(other) == device(me);
+        let team: Vec<_> = (0..self.size()).filter(|&rank| is_mate(self.member(rank))).collect();
+        if team.len() == 1 || self.device().is_cpu() { Vec::new() } else { team }
+    }
+
+    /// NCCL for collective calls, if it joins any pair of these ranks. Every rank must call it.
+    pub(crate) fn lane(&self) -> Result<Option<&Arc<Lane>>> {
+        if self.0.lane.get().is_none() && self.routes().contains(&Route::Nccl) {
+            let id = self.on_first("start NCCL", UniqueId::new)?;
+            let lane = self.agree_on("start NCCL", Lane::new(self.device(), id, self.rank(), self.size()))?;
+            self.0.lane.get_or_init(|| lane.into());
+        }
+        Ok(self.0.lane.get())
+    }
+
+    /// The shortcut for `call`, if these ranks can read each other's memory. Every rank must call it.
+    pub(crate) fn meeting(&self, call: &str) -> Result<Option<&Meeting>> {
+        if let Some(meeting) = self.0.meeting.get() {
+            return Ok(meeting.as_ref());
+        }
+        let (setup, members) = (self.engine().setup(), &self.0.circle.members);
+        let is_possible = (2..=Meeting::MOST_RANKS).contains(&self.size())
+            && setup.reads_private_memory
+            && members.iter().all(|&member| setup.shares_host_memory[member]);
+        let meeting = is_possible.then(|| {
+            let own = Meeting::board(self.size());
+            let names = self.share(call, own.as_ref().map(|(_, name)| Some(*name)).map_err(Clone::clone))?;
+            self.agree_on(call, Meeting::new(own?.0, &names, members.to_vec(), self.rank()))
+        });
+        meeting.transpose().map(|meeting| self.0.meeting.get_or_init(|| meeting).as_ref())
     }
 
     pub(crate) fn key(&self, tag: Tag) -> Key {
@@ -195,7 +251,7 @@ impl Comm {
     }
 
     pub(crate) fn sending<'a>(&self, peer: usize, key: Key, region: Region<'a>) -> Transfer<'a> {
-        Transfer { direction: Direction::Send, peer: self.member(peer), key, region, unit: 1 }
+        Transfer { direction: Direction::Send, peer: self.member(peer), key, region, unit: 1, via: None }
     }
 
     pub(crate) fn receiving<'a>(&self, peer: usize, key: Key, region: Region<'a>) -> Transfer<'a> {
@@ -205,7 +261,8 @@ impl Comm {
     /// For the part of a collective call that follows its vote, where a rank that fails alone
     /// would leave the others waiting: its failure becomes theirs.
     pub(crate) fn or_poison<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|failure| if failure.is_agreed() { failure } else { self.engine().fail(failure) })
+        let is_known = |failure: &Error| failure.is_agreed() || failure.kind() == ErrorKind::Poisoned;
+        outcome.map_err(|failure| if is_known(&failure) { failure } else { self.engine().fail(failure) })
     }
 }
 

@@ -40,6 +40,8 @@ pub struct LibraryInfo {
 pub(super) struct IpcObstacles {
     pub host: Option<String>,
     pub device: Option<String>,
+    /// Whether they cannot read each other's private memory.
+    pub private: bool,
 }
 
 /// The ranks of a communicator as it was first set up, and the routes between them. It is the same
@@ -81,9 +83,20 @@ impl Topology {
             Route::Local
         } else if self.ipc_obstacle(a, b).is_none() {
             Route::Ipc
-        } else if self.nccl_obstacle.is_none() {
+        } else if self.has_nccl() {
             Route::Nccl
-        } else if self.backend() == Backend::Cpu || self.mpi_takes_device_memory {
+        } else {
+            self.mpi_route()
+        }
+    }
+
+    pub(crate) fn has_nccl(&self) -> bool {
+        self.nccl_obstacle.is_none()
+    }
+
+    /// How device memory travels where MPI carries it.
+    pub fn mpi_route(&self) -> Route {
+        if self.backend() == Backend::Cpu || self.mpi_takes_device_memory {
             Route::Mpi
         } else {
             Route::MpiStaged

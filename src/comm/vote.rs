@@ -4,12 +4,14 @@
 //! In round k a rank sends what it knows to the rank 2^k above it, so ⌈log₂ P⌉ rounds reach all.
 //! A parcel for one rank makes the hops that the bits of its distance name (Bruck's algorithm).
 
+use std::sync::Arc;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Comm;
 use crate::error::{Error, Result, error};
-use crate::transport::{Key, progress};
+use crate::transport::{Engine, Key, progress};
 
 /// What one rank brings to a vote, and then what it takes away.
 #[derive(Debug, Serialize, Deserialize)]
@@ -84,12 +86,19 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     postcard::from_bytes(bytes).map_err(|cause| error!(Internal, "a peer sent a damaged message: {cause}"))
 }
 
-impl Comm {
-    /// Returns the same error on all ranks if any has one, or if their `call`s differ. So `call`
-    /// should state every argument that they must agree on.
-    pub(crate) async fn vote(&self, key: Key, call: &str, ballot: Result<Ballot>) -> Result<Ballot> {
-        let (me, size) = (self.rank(), self.size());
-        self.engine().check_usable()?;
+/// The ranks of a communicator, as much of it as a vote needs. It does not keep them from closing.
+#[derive(Clone)]
+pub(super) struct Circle {
+    pub engine: Engine,
+    /// For each rank here, its rank in the first communicator, by which the engine knows it.
+    pub members: Arc<[usize]>,
+    pub rank: usize,
+}
+
+impl Circle {
+    pub async fn vote(&self, key: Key, call: &str, ballot: Result<Ballot>) -> Result<Ballot> {
+        let (me, size) = (self.rank, self.members.len());
+        self.engine.check_usable()?;
         let (ballot, fault) =
             ballot.map_or_else(|fault| (Ballot::default(), Some((me, fault))), |ballot| (ballot, None));
         let mut known = Knowledge {
@@ -104,10 +113,10 @@ impl Comm {
         for distance in (0..usize::BITS).map(|round| 1 << round).take_while(|&distance| distance < size) {
             let onward: Vec<_> =
                 parcels.extract_if(.., |parcel| ((parcel.to + size - me) % size) & distance != 0).collect();
-            self.engine().tell(self.member((me + distance) % size), key, encode(&(&known, onward)))?;
+            self.engine.tell(self.members[(me + distance) % size], key, encode(&(&known, onward)))?;
             let note = self
-                .engine()
-                .hear(self.member((me + size - distance) % size), key, || format!("join {call}"))
+                .engine
+                .hear(self.members[(me + size - distance) % size], key, || format!("join {call}"))
                 .await?;
             let (heard, arrived): (Knowledge, Vec<Parcel>) = decode(&note)?;
             known.merge(heard);
@@ -118,6 +127,16 @@ impl Comm {
             parcels.into_iter().map(|parcel| (parcel.from, parcel.bytes)).chain(known.notices).collect();
         parcels.sort_by_key(|(from, _)| *from);
         Ok(Ballot { least: known.least, parcels, notice: None })
+    }
+}
+
+impl Comm {
+    /// Returns the same error on all ranks if any has one, or if their `call`s differ. So `call`
+    /// should state every argument that they must agree on.
+    pub(crate) async fn vote(&self, key: Key, call: &str, ballot: Result<Ballot>) -> Result<Ballot> {
+        self.engine().check_usable()?;
+        // After a vote that some rank missed, the ranks no longer count their calls alike.
+        self.or_poison(self.0.circle.vote(key, call, ballot).await)
     }
 
     /// `outcome`, unless some rank has an error or makes another call.

@@ -6,7 +6,7 @@ use num_complex::Complex64;
 
 use super::region::{Copy, Place, Region};
 use super::shared::PeerArena;
-use crate::element::{Op, ScalarType};
+use crate::element::{Fold, Op, ScalarType};
 use crate::error::Result;
 
 /// What a peer on the same node needs to map an allocation.
@@ -57,6 +57,9 @@ pub(crate) trait RawQueue: Send {
     unsafe fn gather(&mut self, gather: &Gather<'_>) -> Result<()>;
 
     unsafe fn scale(&mut self, region: Region<'_>, scalar: ScalarType, by: Complex64) -> Result<()>;
+
+    /// Combines the rows of `region` into its first, in order.
+    unsafe fn fold(&mut self, region: Region<'_>, fold: Fold) -> Result<()>;
 
     /// No dimension is zero, and neither is alpha.
     unsafe fn gemm(&mut self, gemm: &LocalGemm<'_>) -> Result<()>;

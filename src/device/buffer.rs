@@ -44,6 +44,10 @@ impl<T: Element> DeviceBuffer<T> {
         allocate::<T>(device, Space::Device, len).map(Self::of)
     }
 
+    pub(crate) fn into_allocation(self) -> Allocation {
+        self.allocation
+    }
+
     pub(crate) fn of(allocation: Allocation) -> Self {
         Self { allocation, element: PhantomData }
     }
@@ -111,6 +115,10 @@ impl<T: Element> HostBuffer<T> {
     /// `len` elements of whatever the memory last held.
     pub(crate) fn unset(device: &Device, len: usize) -> Result<Self> {
         Ok(Self { allocation: allocate::<T>(device, Space::Host, len)?, element: PhantomData })
+    }
+
+    pub(crate) fn into_allocation(self) -> Allocation {
+        self.allocation
     }
 
     /// Borrows it, to send or copy from. Unlike a slice of it, a view keeps the fast routes open.

@@ -4,13 +4,15 @@
 //! For every function here, the regions must be host memory that nothing else is writing, and the
 //! destination must not be read meanwhile.
 
+use std::ops::{Add, Mul};
+
 use faer::linalg::matmul::matmul_with_conj;
 use faer::{Accum, Conj, MatMut, MatRef, Par};
 use num_complex::Complex64;
 
 use super::backend::{Gather, LocalGemm};
 use super::region::{Copy, Region};
-use crate::element::{Op, Scalar, ScalarType, with_scalar};
+use crate::element::{Fold, Op, Operand, Reduction, Scalar, ScalarType, with_scalar};
 
 fn row(region: &Region<'_>, index: usize) -> *mut u8 {
     (region.address + index * region.pitch) as *mut u8
@@ -74,6 +76,38 @@ pub(super) unsafe fn scale(region: &Region<'_>, scalar: ScalarType, by: Complex6
             values.iter_mut().for_each(|value| *value *= by);
         }
     });
+}
+
+pub(super) unsafe fn fold(region: &Region<'_>, Fold { operand, reduction }: Fold) {
+    unsafe fn rows<T: std::marker::Copy>(region: &Region<'_>, combine: impl Fn(T, T) -> T) {
+        let len = region.width / size_of::<T>();
+        // SAFETY: see the module's contract; the rows do not overlap.
+        let numbers = |index| unsafe { std::slice::from_raw_parts_mut(row(region, index).cast::<T>(), len) };
+        for index in 1..region.rows {
+            numbers(0).iter_mut().zip(numbers(index)).for_each(|(all, next)| *all = combine(*all, *next));
+        }
+    }
+    macro_rules! fold {
+        ($T:ty, $add:ident, $mul:ident) => {
+            // SAFETY: see the module's contract.
+            unsafe {
+                match reduction {
+                    Reduction::Sum => rows::<$T>(region, |a, b| a.$add(b)),
+                    Reduction::Product => rows::<$T>(region, |a, b| a.$mul(b)),
+                    Reduction::Max => rows(region, <$T>::max),
+                    Reduction::Min => rows(region, <$T>::min),
+                }
+            }
+        };
+    }
+    match operand {
+        Operand::I32 => fold!(i32, wrapping_add, wrapping_mul),
+        Operand::U32 => fold!(u32, wrapping_add, wrapping_mul),
+        Operand::I64 => fold!(i64, wrapping_add, wrapping_mul),
+        Operand::U64 => fold!(u64, wrapping_add, wrapping_mul),
+        Operand::F32 => fold!(f32, add, mul),
+        Operand::F64 => fold!(f64, add, mul),
+    }
 }
 
 pub(super) unsafe fn gemm(gemm: &LocalGemm<'_>, threads: &rayon::ThreadPool) {

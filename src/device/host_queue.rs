@@ -12,7 +12,7 @@ use parking_lot::{Condvar, Mutex};
 use super::backend::{Gather, LocalGemm, RawEvent, RawQueue};
 use super::host_kernels as kernels;
 use super::region::{Copy, Region};
-use crate::element::ScalarType;
+use crate::element::{Fold, ScalarType};
 use crate::error::{Result, error};
 
 /// A GEMM of more multiplications than this goes to the queue's thread, so that the caller can
@@ -155,6 +155,11 @@ impl RawQueue for HostQueue {
     unsafe fn scale(&mut self, region: Region<'_>, scalar: ScalarType, by: Complex64) -> Result<()> {
         let region = unsafe { self.keep(region) };
         self.submit(false, move || unsafe { kernels::scale(&region, scalar, by) })
+    }
+
+    unsafe fn fold(&mut self, region: Region<'_>, fold: Fold) -> Result<()> {
+        let region = unsafe { self.keep(region) };
+        self.submit(false, move || unsafe { kernels::fold(&region, fold) })
     }
 
     unsafe fn gemm(&mut self, &LocalGemm { scalar, alpha, a, b, beta, c }: &LocalGemm<'_>) -> Result<()> {

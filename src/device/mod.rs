@@ -1,9 +1,11 @@
 //! Memory, streams, events, copies and the local GEMM, over back ends chosen at run time.
 
 mod backend;
+mod board;
 mod buffer;
 mod cpu;
 mod cuda;
+mod held;
 mod host_kernels;
 mod host_queue;
 mod pool;
@@ -23,12 +25,15 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use backend::{Driver, RawQueue};
-pub(crate) use backend::{Gather, Handle, LocalGemm, Memory};
+pub(crate) use backend::{Gather, LocalGemm, Memory};
+pub(crate) use board::{Board, BoardName, read_private};
 pub use buffer::{DeviceBuffer, HostBuffer};
+pub use held::{Readable, Writable};
+pub(crate) use held::{hold, hold_mut};
 use pool::Pool;
 pub(crate) use pool::{Allocation, Export, Space, freed_blocks};
 pub(crate) use region::{Copies, Place, Region};
-pub(crate) use shared::{ArenaName, HostMemory, PeerArena};
+pub(crate) use shared::PeerArena;
 pub(crate) use staging::{Staging, slabs};
 pub use stream::{Event, Queue, Stream};
 pub(crate) use turns::Turns;

@@ -140,6 +140,17 @@ impl<'a> Region<'a> {
         })
     }
 
+    /// # Safety
+    /// Both must be contiguous host memory of one length, and nothing else may be writing this or
+    /// using `to`.
+    #[inline]
+    pub unsafe fn copy_on_host(self, to: Region<'_>) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            std::ptr::copy_nonoverlapping(self.address as *const u8, to.address as *mut u8, self.len())
+        };
+    }
+
     /// Both regions as one, if `next` begins where this ends, in the same allocation.
     pub fn joined(self, next: Self) -> Option<Self> {
         let same = self.place == next.place && self.origin == next.origin;
@@ -250,6 +261,15 @@ impl<'a> Copies<'a> {
             }
             copy.uses_device()
         });
+    }
+
+    /// Does copies that need no device, and keeps them for another time.
+    ///
+    /// # Safety
+    /// As for [`run_on_host`](Self::run_on_host), and the host must be able to address them all.
+    pub unsafe fn replay_on_host(&self) {
+        // SAFETY: passed on to the caller.
+        self.0.iter().for_each(|copy| unsafe { super::host_kernels::copy(copy) });
     }
 
     pub fn is_empty(&self) -> bool {

@@ -111,6 +111,10 @@ impl ArenaName {
         Some(Self { pid: std::process::id(), fd: file.as_raw_fd(), inode: file.metadata().ok()?.ino() })
     }
 
+    pub fn process(self) -> u32 {
+        self.pid
+    }
+
     pub fn open(self) -> Result<PeerArena> {
         let path = format!("/proc/{}/fd/{}", self.pid, self.fd);
         let failed = |cause| error!(Unavailable, "cannot open a peer's memory at {path}: {cause}");

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::backend::{Gather, LocalGemm, RawEvent, RawQueue};
 use super::region::{Copies, Region};
 use super::{Device, View, ViewMut};
-use crate::element::{Element, Op, Scalar};
+use crate::element::{Element, Fold, Op, Scalar};
 use crate::error::{Result, ensure};
 
 /// A line of work on a device. Its work runs in order, and alongside that of other streams.
@@ -78,6 +78,15 @@ impl Stream {
         let launches = if copies.is_empty() { Ok(0) } else { unsafe { self.raw().copy(&copies.0) } };
         copies.clear();
         launches
+    }
+
+    /// Queues a batch that is kept for another time. Returns the number of launches.
+    ///
+    /// # Safety
+    /// As for [`start_copies`](Self::start_copies).
+    pub(crate) unsafe fn replay(&mut self, copies: &Copies<'_>) -> Result<usize> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.raw().copy(&copies.0) }
     }
 
     pub(crate) fn record(&mut self) -> Result<Event> {
@@ -187,6 +196,11 @@ impl<'env> Queue<'_, 'env> {
     pub(crate) fn gather(&mut self, gather: &Gather<'env>) -> Result<()> {
         // SAFETY: see `copies`.
         if gather.to.is_empty() { Ok(()) } else { unsafe { self.raw().gather(gather) } }
+    }
+
+    pub(crate) fn fold(&mut self, region: Region<'env>, fold: Fold) -> Result<()> {
+        // SAFETY: see `copies`.
+        if region.is_empty() { Ok(()) } else { unsafe { self.raw().fold(region, fold) } }
     }
 
     pub(crate) fn local_gemm(&mut self, gemm: &LocalGemm<'env>) -> Result<()> {

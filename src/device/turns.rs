@@ -6,13 +6,12 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
-use super::backend::{Handle, Memory};
-use super::shared::{ArenaName, HostMemory};
+use super::board::{Board, BoardName};
 
 const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 /// One word of shared memory: when the present turn began, or 0.
-pub(crate) struct Turns(HostMemory);
+pub(crate) struct Turns(Board);
 
 /// Ends when it is dropped.
 pub(crate) struct Turn<'a> {
@@ -22,20 +21,17 @@ pub(crate) struct Turn<'a> {
 
 impl Turns {
     /// A new word, and how other ranks find it. `None` where memory cannot be shared.
-    pub fn new() -> Option<(Self, (ArenaName, Handle))> {
-        let memory = HostMemory::new(size_of::<AtomicU64>()).ok()?;
-        let name = (ArenaName::own()?, memory.handle()?);
-        Some((Self(memory), name))
+    pub fn new() -> Option<(Self, BoardName)> {
+        Board::new(size_of::<AtomicU64>()).ok().map(|(board, name)| (Self(board), name))
     }
 
-    pub fn join((arena, handle): (ArenaName, Handle)) -> Option<Self> {
-        arena.open().and_then(|arena| arena.map(&handle, size_of::<AtomicU64>())).ok().map(Self)
+    pub fn join(name: BoardName) -> Option<Self> {
+        Board::join(name).ok().map(Self)
     }
 
     /// The turn, if nobody has it.
     pub fn take(&self) -> Option<Turn<'_>> {
-        // SAFETY: the mapping is page-aligned, and is used only as this atomic.
-        let word = unsafe { &*(self.0.address() as *const AtomicU64) };
+        let word = self.0.word(0);
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let is_over = |began: u64| began == 0 || Duration::from_micros(now.abs_diff(began)) > LONGEST_TURN;
         let taken =

@@ -72,6 +72,18 @@ macro_rules! shaping {
                 [self.region.rows, self.region.width / size_of::<T>()]
             }
 
+            /// The address of the first element, which may be one that only the device can use.
+            pub fn as_ptr(&self) -> *const T {
+                self.region.address as *const T
+            }
+
+            /// The elements as a pointer, if they are in host memory and have no gaps.
+            fn on_host(&self) -> Option<*mut [T]> {
+                let start = if self.is_empty() { std::ptr::dangling_mut() } else { self.as_ptr().cast_mut() };
+                let is_slice = !self.region.on_device() && self.region.is_contiguous();
+                is_slice.then(|| std::ptr::slice_from_raw_parts_mut(start, self.len()))
+            }
+
             /// The elements `range` of a view without gaps.
             pub fn slice(self, range: impl RangeBounds<usize>) -> Self {
                 let len = self.len();
@@ -98,7 +110,21 @@ macro_rules! shaping {
 shaping!(View);
 shaping!(ViewMut);
 
+impl<'a, T: Element> View<'a, T> {
+    /// The elements, if they are in host memory and have no gaps.
+    pub fn into_slice(self) -> Option<&'a [T]> {
+        // SAFETY: the view borrows exactly these elements for 'a.
+        self.on_host().map(|elements| unsafe { &*elements })
+    }
+}
+
 impl<'a, T: Element> ViewMut<'a, T> {
+    /// The elements, if they are in host memory and have no gaps.
+    pub fn into_slice(self) -> Option<&'a mut [T]> {
+        // SAFETY: the view borrows exactly these elements exclusively for 'a.
+        self.on_host().map(|elements| unsafe { &mut *elements })
+    }
+
     /// Borrows this view for a shorter time.
     pub fn reborrow(&mut self) -> ViewMut<'_, T> {
         ViewMut::of(self.region)

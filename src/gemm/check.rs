@@ -5,7 +5,7 @@ use num_complex::Complex64;
 use rayon::prelude::*;
 
 use super::Product;
-use crate::element::{Op, Scalar, ScalarType, uniform, with_scalar};
+use crate::element::{Op, Reduction, Scalar, ScalarType, uniform, with_scalar};
 use crate::error::{Result, error};
 use crate::matrix::Tile;
 
@@ -136,7 +136,7 @@ fn apply(scalar: ScalarType, tile: &Tile<'_>, op: Op, x: &[Complex64]) -> Result
         Ok(())
     });
     let norms = comm.share("verify", outcome.map(|()| Some(own)))?;
-    comm.or_poison(comm.mpi().sum(bytemuck::cast_slice_mut(&mut y)))?;
+    comm.all_reduce(&mut y, Reduction::Sum)?;
     Ok((y, norms.into_iter().fold(0.0, join)))
 }
 

@@ -63,8 +63,10 @@ impl Control {
         }
         let blank = || Letter { bytes: self.spare.pop().unwrap_or_default(), urgent: false };
         let letter = self.outbox.entry(peer).or_insert_with(blank);
-        letter.urgent |=
-            !matches!(record, Record::Offer(..) | Record::Revoke(..) | Record::Release(_) | Record::Ping(_));
+        letter.urgent |= !matches!(
+            record,
+            Record::Offer(..) | Record::Revoke(..) | Record::Release(_) | Record::LetGo(_) | Record::Ping(_)
+        );
         postcard::to_io(&record, &mut letter.bytes).expect("a record serialises into memory");
     }
 

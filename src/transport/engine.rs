@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::access::Windows;
 use super::control::Control;
 use super::ipc::Ipc;
 use super::matching::Tables;
@@ -24,6 +25,8 @@ pub(crate) struct Setup {
     pub routes: Vec<Route>,
     /// For each rank, whether the two can map each other's host memory.
     pub shares_host_memory: Vec<bool>,
+    /// Whether the ranks that share host memory can also read each other's private memory.
+    pub reads_private_memory: bool,
     pub mpi_takes_device_memory: bool,
     pub timeout: Duration,
     pub limits: Limits,
@@ -32,9 +35,16 @@ pub(crate) struct Setup {
     pub turns: Option<Turns>,
 }
 
-/// One rank's transfers, for a communicator and all that were split from it.
+impl Setup {
+    /// Whether this rank and `peer` can map what the library has allocated for each other.
+    pub fn can_map(&self, peer: usize, on_device: bool) -> bool {
+        if on_device { self.routes[peer] == Route::Ipc } else { self.shares_host_memory[peer] }
+    }
+}
+
+/// One rank's transfers, for a communicator and all that were split from it. Clones share them.
+#[derive(Clone)]
 pub(crate) struct Engine {
-    /// Waits reach this through a weak reference, so that closing is left to the engine's owners.
     core: Arc<Core>,
 }
 
@@ -52,6 +62,7 @@ pub(super) struct State {
     pub ipc: Ipc,
     pub mpi: MpiCarrier,
     pub nccl: Option<Nccl>,
+    pub windows: Windows,
     pub report: Report,
     /// The failure that poisoned the engine.
     pub failure: Option<Error>,
@@ -70,6 +81,7 @@ impl Engine {
             ipc,
             mpi: MpiCarrier::new(data, &setup.device, setup.mpi_takes_device_memory)?,
             nccl,
+            windows: Windows::default(),
             report: Report::default(),
             failure: None,
             records: Vec::new(),
@@ -77,6 +89,10 @@ impl Engine {
         let core = Arc::new(Core { state: Mutex::new(state), setup, library: comm.library().clone() });
         progress::register(Arc::downgrade(&core) as _);
         Ok(Self { core })
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.core, &other.core)
     }
 
     pub fn setup(&self) -> &Setup {
@@ -113,7 +129,7 @@ impl Engine {
     }
 
     /// Waits for all ranks to close, and then for their last messages. False if some never came.
-    fn close(&self) -> Result<bool> {
+    fn wait_for_all(&self) -> Result<bool> {
         let mut barrier = {
             let mut state = self.usable_state()?;
             state.say_goodbye();
@@ -134,17 +150,16 @@ impl Engine {
         }
         Ok(all_closed)
     }
-}
 
-impl Drop for Engine {
-    fn drop(&mut self) {
+    /// Ends this rank's part, once all ranks do. Nothing works afterwards.
+    pub fn close(&self) {
         if Library::has_ended() {
             return;
         }
         let closed = if std::thread::panicking() {
             Err(self.fail(error!(Internal, "panicked")))
         } else {
-            self.close()
+            self.wait_for_all()
         };
         let mut state = self.state();
         if closed != Ok(true) {
@@ -185,6 +200,7 @@ impl State {
 
     fn try_advance(&mut self) -> Result<()> {
         self.receive()?;
+        self.serve();
         self.dispatch()?;
         self.ipc.recall_freed(|peer, block| self.control.push(peer, Record::Release(block)));
         if let Some(nccl) = &mut self.nccl {
@@ -224,6 +240,8 @@ impl State {
                 Record::Done(id) => self.finish(id, Ok(())),
                 Record::Release(block) => self.ipc.release(peer, block),
                 Record::Note(key, bytes) => self.tables.notes.push((peer, key), bytes),
+                Record::Access(access) => self.windows.on_access(peer, access)?,
+                Record::LetGo(window) => self.windows.on_let_go(peer, window),
                 Record::Ping(number) => self.on_ping(peer, number),
                 Record::Here(number) => self.attendance.on_answer(peer, number),
                 Record::Closed => self.attendance.on_closed(peer),

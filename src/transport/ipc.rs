@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Carrier, Id, Report, Run, Terms};
 use crate::device::{
-    ArenaName, Copies, Device, Event, Export, Handle, HostMemory, Memory, PeerArena, Region, Stream,
-    freed_blocks,
+    Board, BoardName, Copies, Device, Event, Export, Memory, PeerArena, Region, Stream, freed_blocks,
+    read_private,
 };
 use crate::error::{Result, error};
 
@@ -18,7 +18,7 @@ use crate::error::{Result, error};
 const CLAIMS: usize = 1 << 16;
 
 /// Whatever keeps the source of a copy alive.
-pub(super) type Keep = Arc<dyn Send + Sync>;
+pub(crate) type Keep = Arc<dyn Send + Sync>;
 
 /// A region as its owner describes it to a peer on the same node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable, Serialize, Deserialize)]
@@ -32,21 +32,21 @@ pub(crate) struct Shared {
 /// How the ranks of a node reach one of them.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct IpcName {
-    arena: ArenaName,
-    claims: Handle,
+    claims: BoardName,
+    /// Where the claims lie in its own address space.
+    address: usize,
 }
 
 /// One word for each open offer, which holds its id until either side swaps it for 0: the receiver
 /// before it reads the data, the sender to withdraw it. So a withdrawn buffer is never read, and
 /// withdrawing needs no answer from a peer that may be busy.
-struct Claims(HostMemory);
+struct Claims(Board);
 
 impl Claims {
     const BYTES: usize = CLAIMS * size_of::<AtomicU64>();
 
     fn swap(&self, id: Id, from: u64, to: u64) -> bool {
-        // SAFETY: the mapping is page-aligned and holds this many words, used only as atomics.
-        let word = unsafe { &*(self.0.address() as *const AtomicU64).add(id as usize % CLAIMS) };
+        let word = self.0.word(id as usize % CLAIMS * size_of::<AtomicU64>());
         word.compare_exchange(from, to, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 }
@@ -58,7 +58,8 @@ struct Peer {
 }
 
 pub(crate) struct Ipc {
-    claims: Claims,
+    /// `None` if this process cannot share memory.
+    claims: Option<(Claims, BoardName)>,
     names: FxHashMap<usize, IpcName>,
     peers: FxHashMap<usize, Peer>,
     /// This rank's blocks that peers may have mapped, and which peers.
@@ -80,7 +81,7 @@ struct Batch {
 impl Ipc {
     pub fn new(device: &Device) -> Result<Self> {
         Ok(Self {
-            claims: Claims(HostMemory::new(Claims::BYTES)?),
+            claims: Board::new(Claims::BYTES).ok().map(|(board, name)| (Claims(board), name)),
             names: FxHashMap::default(),
             peers: FxHashMap::default(),
             lent: FxHashMap::default(),
@@ -95,7 +96,9 @@ impl Ipc {
 
     /// `None` if this process cannot share memory.
     pub fn name(&self) -> Option<IpcName> {
-        Some(IpcName { arena: ArenaName::own()?, claims: self.claims.0.handle()? })
+        self.claims
+            .as_ref()
+            .map(|(own, name)| IpcName { claims: *name, address: own.0.region(0..0).address() })
     }
 
     pub fn introduce(&mut self, peer: usize, name: IpcName) {
@@ -104,9 +107,14 @@ impl Ipc {
 
     /// Fails unless this rank can map the peer's host memory, and `sample` if there is one.
     pub fn probe(&self, name: IpcName, sample: Option<&Export>) -> Result<()> {
-        let arena = name.arena.open()?;
-        arena.map(&name.claims, Claims::BYTES)?;
+        let arena = Board::join(name.claims).and(name.claims.arena().open())?;
         sample.map_or(Ok(()), |sample| self.device.import(sample, &arena).map(drop))
+    }
+
+    /// Whether this rank can read the private memory of a peer that [`probe`](Self::probe) has found.
+    pub fn can_read_private(name: IpcName) -> bool {
+        // SAFETY: the bytes are this function's own.
+        unsafe { read_private(name.claims.arena().process(), name.address, Region::of_mut(&mut [0])) }.is_ok()
     }
 
     fn peer(&mut self, peer: usize) -> Result<&mut Peer> {
@@ -116,8 +124,7 @@ impl Ipc {
             Entry::Vacant(unknown) => {
                 let name =
                     self.names.get(&peer).ok_or_else(|| error!(Internal, "rank {peer} shares no memory"))?;
-                let arena = name.arena.open()?;
-                let claims = Claims(arena.map(&name.claims, Claims::BYTES)?);
+                let (arena, claims) = (name.claims.arena().open()?, Claims(Board::join(name.claims)?));
                 unknown.insert(Peer { arena, claims, mappings: FxHashMap::default() })
             }
         })
@@ -168,12 +175,12 @@ impl Ipc {
 
     /// Opens this rank's offer `id` to a claim. False if its word is taken.
     pub(super) fn open_claim(&self, id: Id) -> bool {
-        self.claims.swap(id, 0, id)
+        self.claims.as_ref().is_some_and(|(own, _)| own.swap(id, 0, id))
     }
 
     /// Closes this rank's offer `id`. False if the receiver has claimed it.
     pub(super) fn close_claim(&self, id: Id) -> bool {
-        self.claims.swap(id, id, 0)
+        self.claims.as_ref().is_some_and(|(own, _)| own.swap(id, id, 0))
     }
 
     /// Claims the offer `id` of `peer`. False if it has been withdrawn.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::engine::State;
+use super::mpi::MpiCarrier;
 use super::nccl::Stamp;
 use super::progress::Pace;
 use super::record::{Offer, Record, Source, Wire};
@@ -47,7 +48,7 @@ impl<T> Lines<T> {
         item
     }
 
-    fn front(&self, line: (usize, Key)) -> Option<&T> {
+    pub fn front(&self, line: (usize, Key)) -> Option<&T> {
         self.0.get(&line)?.front()
     }
 }
@@ -76,8 +77,8 @@ pub(super) struct Batch {
     pub open: usize,
     /// Changes whenever one of them gets further.
     pub steps: u64,
-    /// By position in the batch.
-    pub failures: Vec<(usize, Error)>,
+    /// The position and outcome of those that have ended, until their poster takes them.
+    pub ended: Vec<(usize, Result<()>)>,
 }
 
 #[derive(Default)]
@@ -124,17 +125,38 @@ fn extend(parts: &mut Vec<Region<'static>>, region: Region<'static>) -> bool {
 }
 
 impl State {
-    /// Posts transfers under consecutive ids. The first also names their batch.
-    pub(super) fn post(&mut self, transfers: &[Transfer<'static>]) -> Id {
+    /// Enters transfers under consecutive ids. The first also names their batch.
+    fn enter(&mut self, transfers: &[Transfer<'static>], stage: Stage) -> Id {
         let batch = self.tables.last_id + 1;
         self.tables.last_id += transfers.len().max(1) as Id;
         self.tables.batches.insert(batch, Batch { open: transfers.len(), ..Batch::default() });
         self.report.counters.operations += transfers.len() as u64;
         for (id, &transfer) in (batch..).zip(transfers) {
-            self.tables.entries.insert(id, Entry { transfer, batch, stage: Stage::Unmatched });
+            self.tables.entries.insert(id, Entry { transfer, batch, stage });
         }
+        batch
+    }
+
+    /// Posts transfers, and returns their batch.
+    pub(super) fn post(&mut self, transfers: &[Transfer<'static>]) -> Id {
+        let batch = self.enter(transfers, Stage::Unmatched);
         if let Err(failure) = self.announce(batch, transfers) {
             self.fail(failure);
+        }
+        batch
+    }
+
+    /// Posts transfers that go straight to MPI, under tags that both sides have agreed on.
+    pub(super) fn post_matched(&mut self, transfers: &[Transfer<'static>], tags: &[i32]) -> Id {
+        let (batch, piece) = (self.enter(transfers, Stage::Matched), self.piece_for(&[]));
+        for ((id, &Transfer { direction, peer, region, .. }), &tag) in (batch..).zip(transfers).zip(tags) {
+            self.mpi.start(Run {
+                direction,
+                peer,
+                ids: vec![id],
+                parts: vec![region],
+                terms: Terms::Pieces { piece, tag },
+            });
         }
         batch
     }
@@ -174,12 +196,12 @@ impl State {
     fn source(
         &mut self,
         id: Id,
-        &Transfer { peer, region, .. }: &Transfer<'static>,
+        &Transfer { peer, region, via, .. }: &Transfer<'static>,
         inline: bool,
         adjoins: bool,
     ) -> Source {
-        let route = self.setup.routes[peer];
-        let near = if region.on_device() { route == Route::Ipc } else { self.setup.shares_host_memory[peer] };
+        let route = via.unwrap_or(self.setup.routes[peer]);
+        let near = via.is_none() && self.setup.can_map(peer, region.on_device());
         if route == Route::Local {
             Source::Own
         } else if inline || region.is_empty() {
@@ -345,7 +367,13 @@ impl State {
                 });
             }
             (Wire::Mpi { piece }, _) if !ids.is_empty() => {
-                self.mpi.start(Run { direction, peer, ids, parts, terms: Terms::Pieces(piece) });
+                self.mpi.start(Run {
+                    direction,
+                    peer,
+                    ids,
+                    parts,
+                    terms: Terms::Pieces { piece, tag: MpiCarrier::MATCHED },
+                });
             }
             _ => {}
         }
@@ -421,7 +449,7 @@ impl State {
         if let Some(batch) = self.tables.batches.get_mut(&first) {
             batch.open -= 1;
             batch.steps += 1;
-            batch.failures.extend(outcome.err().map(|error| ((id - first) as usize, error)));
+            batch.ended.push(((id - first) as usize, outcome));
         }
         self.report.pace = Pace::Moved;
     }

@@ -4,14 +4,17 @@
 //! checked before data moves and an unmatched transfer can be withdrawn. It then hands the matched
 //! transfers to a [`Carrier`]: `ipc`, `mpi` or `nccl`.
 
+mod access;
 mod control;
 mod engine;
 mod ipc;
 mod matching;
+mod meeting;
 pub(crate) mod mpi;
 pub(crate) mod nccl;
 mod patience;
 mod posted;
+mod prepared;
 pub(crate) mod progress;
 mod record;
 
@@ -19,9 +22,13 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use access::Access;
 pub(crate) use engine::{Engine, Setup};
-pub(crate) use ipc::Ipc;
+pub(crate) use ipc::{Ipc, Keep, Shared};
 pub(crate) use matching::amount;
+pub(crate) use meeting::Meeting;
+pub(crate) use posted::Posted;
+pub(crate) use prepared::{Card, Prepared, Wiring};
 use progress::Pace;
 
 use crate::device::Region;
@@ -93,6 +100,34 @@ pub struct Counters {
     pub bytes_sent: u64,
 }
 
+impl std::ops::AddAssign for Counters {
+    fn add_assign(&mut self, other: Self) {
+        *self = self.combine(other, u64::wrapping_add);
+    }
+}
+
+/// What has been done between two readings.
+impl std::ops::Sub for Counters {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        self.combine(earlier, u64::wrapping_sub)
+    }
+}
+
+impl Counters {
+    fn combine(self, other: Self, by: fn(u64, u64) -> u64) -> Self {
+        Self {
+            operations: by(self.operations, other.operations),
+            messages: by(self.messages, other.messages),
+            control_messages: by(self.control_messages, other.control_messages),
+            launches: by(self.launches, other.launches),
+            synchronisations: by(self.synchronisations, other.synchronisations),
+            bytes_sent: by(self.bytes_sent, other.bytes_sent),
+        }
+    }
+}
+
 /// Sizes at which work is cut up. Tests lower them, so that small data takes the paths of large.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Limits {
@@ -125,6 +160,11 @@ pub(crate) enum Tag {
     User(u32),
     /// A communicator numbers its collective calls.
     Collective(u64),
+    Connect(u32),
+    /// The rest belong to one connection or access, which the key's context names.
+    Memory,
+    Signal,
+    Access(u64),
 }
 
 impl fmt::Display for Tag {
@@ -132,6 +172,10 @@ impl fmt::Display for Tag {
         match self {
             Self::User(tag) => write!(f, "tag {tag}"),
             Self::Collective(number) => write!(f, "collective call {number}"),
+            Self::Connect(tag) => write!(f, "connect with tag {tag}"),
+            Self::Memory => f.write_str("a memory registration"),
+            Self::Signal => f.write_str("a signal"),
+            Self::Access(_) => f.write_str("a put or get"),
         }
     }
 }
@@ -151,6 +195,8 @@ pub(crate) struct Transfer<'a> {
     pub region: Region<'a>,
     /// The bytes in an element, for messages.
     pub unit: usize,
+    /// For a send: the route to take instead of the pair's.
+    pub via: Option<Route>,
 }
 
 /// Numbers the transfers that a rank posts, from 1.
@@ -170,8 +216,8 @@ struct Run {
 enum Terms {
     /// Copy from here, which the second field keeps alive.
     Pull(Region<'static>, Option<ipc::Keep>),
-    /// Messages of this many bytes, and a shorter last one.
-    Pieces(usize),
+    /// Messages of `piece` bytes, and a shorter last one.
+    Pieces { piece: usize, tag: i32 },
     /// At this place in the order of all NCCL transfers.
     Ordered(nccl::Stamp),
 }

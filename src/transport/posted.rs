@@ -12,9 +12,9 @@ use super::{Direction, Id, Key, Transfer};
 use crate::error::{Error, Result, error};
 
 /// Transfers in flight. Dropping this withdraws those that are unmatched and waits for the rest,
-/// so it must never be forgotten: it is not public, and nothing public can leak it.
+/// so it may be forgotten only together with the memory that they use.
 pub(crate) struct Posted<'a> {
-    engine: &'a Engine,
+    engine: Engine,
     ids: Range<Id>,
     patience: Patience,
     steps_seen: u64,
@@ -22,15 +22,30 @@ pub(crate) struct Posted<'a> {
 }
 
 impl Engine {
-    pub fn post<'a>(&'a self, transfers: &[Transfer<'a>]) -> Result<Posted<'a>> {
+    pub fn post<'a>(&self, transfers: &[Transfer<'a>]) -> Result<Posted<'a>> {
+        self.post_by(transfers, State::post)
+    }
+
+    pub(super) fn post_by<'a>(
+        &self,
+        transfers: &[Transfer<'a>],
+        post: impl FnOnce(&mut State, &[Transfer<'static>]) -> Id,
+    ) -> Result<Posted<'a>> {
         transfers.iter().try_for_each(|transfer| self.setup().device.check_owns(transfer.region))?;
         let mut state = self.usable_state()?;
         // SAFETY: only the lifetime changes, and `Posted` outlives the engine's use of the regions.
-        let first =
-            state.post(unsafe { std::mem::transmute::<&[Transfer<'a>], &[Transfer<'static>]>(transfers) });
+        let first = post(&mut state, unsafe {
+            std::mem::transmute::<&[Transfer<'a>], &[Transfer<'static>]>(transfers)
+        });
         state.advance();
         let ids = first..first + transfers.len() as Id;
-        Ok(Posted { engine: self, ids, patience: Patience::default(), steps_seen: 0, memory: PhantomData })
+        Ok(Posted {
+            engine: self.clone(),
+            ids,
+            patience: Patience::default(),
+            steps_seen: 0,
+            memory: PhantomData,
+        })
     }
 
     /// Runs the transfers together. One that fails does not stop the others.
@@ -39,8 +54,7 @@ impl Engine {
             return Ok(());
         }
         let mut posted = self.post(transfers)?;
-        let failures = progress::until(|| posted.failures()).await;
-        failures.into_iter().next().map_or(Ok(()), |(_, failure)| Err(failure))
+        progress::until(|| posted.outcome()).await
     }
 
     /// Sends a note, which is complete at once.
@@ -62,19 +76,41 @@ impl Engine {
         })
         .await
     }
+
+    /// For a wait on something that the engine does not carry: fails once it is time to give up.
+    pub(super) fn watch(&self, patience: &mut Patience, awaited: impl Fn() -> Vec<Awaited>) -> Result<()> {
+        let mut state = self.state();
+        state.failure.clone().or_else(|| patience.look(&mut state, |_| awaited())).map_or(Ok(()), Err)
+    }
+
+    /// Waits until `check` says yes, for no longer than the timeout. A failure poisons the engine.
+    pub async fn until(&self, mut check: impl FnMut() -> Result<bool>) -> Result<()> {
+        let mut patience = Patience::default();
+        let wait =
+            progress::until_true(|| Ok(check()? || self.watch(&mut patience, Vec::new).map(|()| false)?));
+        wait.await.map_err(|failure| self.fail(failure))
+    }
 }
 
 impl Posted<'_> {
-    /// Once all transfers have ended: the position and error of each that failed, earliest first.
-    pub fn failures(&mut self) -> Option<Vec<(usize, Error)>> {
-        self.has_ended().then(|| {
-            let mut state = self.engine.state();
-            let batch = state.tables.batches.get_mut(&self.ids.start);
-            batch.map(|batch| std::mem::take(&mut batch.failures)).unwrap_or_default()
-        })
+    /// Once all transfers have ended: the earliest failure, if there was one.
+    pub fn outcome(&mut self) -> Option<Result<()>> {
+        self.has_ended().then(|| self.take_ended().into_iter().try_for_each(|(_, outcome)| outcome))
     }
 
-    fn has_ended(&mut self) -> bool {
+    /// The position and outcome of each transfer that has ended since the last call.
+    pub fn take_ended(&mut self) -> Vec<(usize, Result<()>)> {
+        let mut state = self.engine.state();
+        state
+            .tables
+            .batches
+            .get_mut(&self.ids.start)
+            .map(|batch| std::mem::take(&mut batch.ended))
+            .unwrap_or_default()
+    }
+
+    /// Whether all transfers have ended. This is also what notices a timeout.
+    pub fn has_ended(&mut self) -> bool {
         let mut state = self.engine.state();
         let batch = &state.tables.batches[&self.ids.start];
         if batch.open == 0 {
@@ -84,7 +120,7 @@ impl Posted<'_> {
             self.patience = Patience::default();
         }
         if let Some(gave_up) = self.patience.look(&mut state, |state| awaited(state, self.ids.clone()))
-            && !self.withdraw(&mut state, &gave_up)
+            && !self.withdraw_for(&mut state, &gave_up)
         {
             // What has been matched and still does not move can be neither finished nor undone.
             state.fail(gave_up);
@@ -92,8 +128,8 @@ impl Posted<'_> {
         false
     }
 
-    /// Withdraws what has not been matched. False if that ended nothing.
-    fn withdraw(&self, state: &mut State, reason: &Error) -> bool {
+    /// False if that ended nothing.
+    fn withdraw_for(&self, state: &mut State, reason: &Error) -> bool {
         let open = |state: &State| state.tables.batches[&self.ids.start].open;
         let before = open(state);
         state.advance();
@@ -102,29 +138,27 @@ impl Posted<'_> {
         open(state) < before
     }
 
-    /// Withdraws what has not been matched, and waits for the rest.
-    pub fn cancel(&mut self) {
-        if !self.has_ended() {
-            self.withdraw(&mut self.engine.state(), &error!(Cancelled, "the transfer was cancelled"));
-            progress::wait_for(|| self.has_ended().then_some(()));
-        }
+    /// Withdraws what has not been matched.
+    pub fn withdraw(&self) {
+        self.withdraw_for(&mut self.engine.state(), &error!(Cancelled, "the transfer was cancelled"));
     }
 }
 
+pub(super) fn describe(transfer: &Transfer<'_>) -> Awaited {
+    let verb = if transfer.direction == Direction::Send { "receive" } else { "send" };
+    (transfer.peer, format!("{verb} {} ({})", amount(transfer.region.len(), transfer.unit), transfer.key.tag))
+}
+
 fn awaited(state: &State, ids: Range<Id>) -> Vec<Awaited> {
-    let describe = |transfer: &Transfer<'_>| {
-        let verb = if transfer.direction == Direction::Send { "receive" } else { "send" };
-        (
-            transfer.peer,
-            format!("{verb} {} ({})", amount(transfer.region.len(), transfer.unit), transfer.key.tag),
-        )
-    };
     state.tables.open_transfers(ids).map(describe).collect()
 }
 
 impl Drop for Posted<'_> {
     fn drop(&mut self) {
-        self.cancel();
+        if !self.has_ended() {
+            self.withdraw();
+            progress::wait_for(|| self.has_ended().then_some(()));
+        }
         self.engine.state().tables.batches.remove(&self.ids.start);
     }
 }

@@ -1,8 +1,9 @@
 //! Waiting. Operations are futures that nothing wakes: whoever waits polls them, and advances all
 //! other outstanding work of the process in between.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::pin::pin;
+use std::rc::{self, Rc};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
@@ -65,10 +66,61 @@ fn for_each(visit: impl FnMut(Arc<dyn Outstanding>)) {
     all.iter().flat_map(|all| all.iter()).filter_map(Weak::upgrade).for_each(visit);
 }
 
+/// Work that only the thread that started it can advance.
+pub(crate) trait ThreadWork {
+    /// May be called from within itself, and must then do nothing.
+    fn advance(&self) -> Pace;
+}
+
+thread_local! {
+    static THREAD_WORK: RefCell<Vec<rc::Weak<dyn ThreadWork>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Has every wait of this thread advance `work` for as long as it lives.
+pub(crate) fn register_on_thread(work: rc::Weak<dyn ThreadWork>) {
+    // A thread that is ending has no waits left but those for this very work.
+    let _ = THREAD_WORK.try_with(|all| {
+        all.borrow_mut().retain(|other| other.strong_count() > 0);
+        all.borrow_mut().push(work);
+    });
+}
+
+/// Has every wait of this thread advance `work`, which may borrow, while `body` runs.
+pub(crate) fn alongside<'a, R>(work: &'a (dyn ThreadWork + 'a), body: impl FnOnce() -> R) -> R {
+    struct Borrowed(&'static dyn ThreadWork);
+
+    impl ThreadWork for Borrowed {
+        fn advance(&self) -> Pace {
+            self.0.advance()
+        }
+    }
+    // SAFETY: the only lasting strong reference is this frame's, and the waits that take another
+    // are calls inside `body`.
+    let entry = Rc::new(Borrowed(unsafe {
+        std::mem::transmute::<&'a dyn ThreadWork, &'static dyn ThreadWork>(work)
+    }));
+    register_on_thread(Rc::downgrade(&entry) as _);
+    body()
+}
+
 pub(crate) fn advance_all() -> Pace {
     let mut pace = Pace::Idle;
     for_each(|work| pace = pace.max(work.advance()));
-    pace
+    let entries = (0..).map_while(|index| {
+        THREAD_WORK.try_with(|all| all.borrow().get(index).map(rc::Weak::upgrade)).ok()?
+    });
+    entries.flatten().fold(pace, |pace, work| pace.max(work.advance()))
+}
+
+/// One round of progress for a caller that will not wait.
+pub(crate) fn advance_once() {
+    advance_all();
+    send_replies();
+}
+
+/// How often to look at shared memory before a wait begins in earnest.
+pub(crate) fn quick_looks() -> u32 {
+    if OVERSUBSCRIBED.load(Ordering::Relaxed) { 0 } else { Backoff::SPINS }
 }
 
 /// Gives the core away by degrees while nothing happens.

@@ -10,6 +10,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::access::Access;
 use super::ipc::Shared;
 use super::{Id, Key};
 use crate::error::Error;
@@ -38,6 +39,10 @@ pub(super) enum Record {
     Release(u64),
     /// A small message that needs no receive and gets no answer.
     Note(Key, Vec<u8>),
+    /// Asks for the other half of a put or get.
+    Access(Access),
+    /// The sender has finished with this window.
+    LetGo(u64),
     /// Asks for `Here` with the same number.
     Ping(u64),
     Here(u64),

@@ -79,6 +79,21 @@ class Commands(JobTest):
                 line["seconds"] > 0 and min(line["baselines"].values()) > 0 and 0 < line["residual"] < 1e-6
             )
 
+    def test_the_transfer_benchmarks_check_their_results(self):
+        common = ["--size", "400,40kB", "--counts", "uniform,skewed,sparse", "--repeats", "1", "--json"]
+        for arguments, baseline in [
+            (["alltoallv"], "mpi"),
+            (["alltoallv", "--own-memory", "--unprepared"], "mpi"),
+            (["group", "--transfers", "12"], "one-at-a-time"),
+        ]:
+            lines = self.command("bench", *arguments, *common, ranks=3).stdout.splitlines()
+            self.assertEqual(len(lines), 6)
+            for line in map(json.loads, lines):
+                self.assertTrue(
+                    line["seconds"] > 0 and line["baselines"][baseline] > 0 and line["wrong"] == 0
+                )
+        self.assertIn("busbw", self.command("bench", "alltoallv", "--size", "1KiB").stdout)
+
     def test_a_wrong_argument_is_one_message(self):
         done = self.command("run", "job.toml", "--fource", ranks=3, status=2)
         self.assertEqual(done.stderr.count("unexpected argument '--fource'"), 1)

@@ -32,6 +32,13 @@ fn one_ranks_error_or_other_call_is_everyones() {
         let outcome = if comm.rank() == 1 { comm.barrier() } else { comm.broadcast(0, &mut [0u8]) };
         assert_refused(outcome, ErrorKind::Invalid, &["rank 1 calls barrier", "rank 0 calls broadcast"]);
         assert_eq!(everyones(comm, comm.rank()), [0, 1, 2]);
+        let outcome = if comm.rank() == 1 {
+            comm.barrier()
+        } else {
+            comm.all_to_allv(&[0u8; 3], &[1; 3], &mut [0; 3], &[1; 3])
+        };
+        assert_refused(outcome, ErrorKind::Invalid, &["rank 1 calls barrier", "rank 0 calls all_to_allv"]);
+        assert_eq!(everyones(comm, 2 * comm.rank()), [0, 2, 4]);
     });
 }
 

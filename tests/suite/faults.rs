@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use rankweave::{Comm, DeviceBuffer};
+use rankweave::{Comm, DeviceBuffer, ErrorKind, Group, Runtime, Status};
 
+use crate::data::assert_refused;
 use crate::ranks::{Ending, launch, setups};
 
 /// The exit status that `timeout` gives at the deadline.
 const HUNG: i32 = 124;
 
 /// Exchanges for ever, until rank 1 gets `signal` in the middle of it. Checks how each setup ends.
-fn exchange_until(signal: i32, check: impl Fn(&str)) {
+fn exchange_until(signal: i32, is_prepared: bool, check: impl Fn(&str)) {
     for index in 0..setups().len() {
         let environment = [("SETUP", index.to_string()), ("DEADLINE", "90".into())];
         if let Some(Ending { status, text }) = launch(3, &environment) {
@@ -20,9 +21,15 @@ fn exchange_until(signal: i32, check: impl Fn(&str)) {
         }
         let options = setups().swap_remove(std::env::var("SETUP").unwrap().parse().unwrap());
         let comm = Comm::init(&options.timeout(Duration::from_secs(3))).unwrap();
-        let send = DeviceBuffer::<u8>::zeros(comm.device(), 3 << 22).unwrap();
-        let mut recv = DeviceBuffer::zeros(comm.device(), 3 << 22).unwrap();
-        let mut exchange = || comm.all_to_allv(&send, &[1 << 22; 3], &mut recv, &[1 << 22; 3]);
+        let [mut send, mut recv] =
+            [(); 2].map(|()| DeviceBuffer::<u8>::zeros(comm.device(), 3 << 22).unwrap());
+        let counts = &[1 << 22; 3];
+        let mut exchange: Box<dyn FnMut() -> rankweave::Result<()>> = if is_prepared {
+            let mut exchange = comm.prepare(&mut send, counts, &mut recv, counts).unwrap();
+            Box::new(move || exchange.run())
+        } else {
+            Box::new(|| comm.all_to_allv(&send, counts, &mut recv, counts))
+        };
         exchange().unwrap();
         if comm.rank() == 1 {
             std::thread::spawn(move || {
@@ -39,10 +46,41 @@ fn exchange_until(signal: i32, check: impl Fn(&str)) {
 
 #[test]
 fn a_killed_rank_ends_the_job() {
-    exchange_until(libc::SIGKILL, |text| assert!(text.to_lowercase().contains("signal"), "{text}"));
+    exchange_until(libc::SIGKILL, false, |text| assert!(text.to_lowercase().contains("signal"), "{text}"));
+}
+
+fn names_rank_1(text: &str) {
+    assert!(text.contains("no answer from rank 1 "), "{text}");
 }
 
 #[test]
 fn a_stopped_rank_is_named() {
-    exchange_until(libc::SIGSTOP, |text| assert!(text.contains("no answer from rank 1 "), "{text}"));
+    exchange_until(libc::SIGSTOP, false, names_rank_1);
+}
+
+#[test]
+fn a_rank_that_stops_in_a_prepared_exchange_is_named() {
+    exchange_until(libc::SIGSTOP, true, names_rank_1);
+}
+
+#[test]
+fn after_a_poisoning_failure_every_call_says_so() {
+    // MPI is not finalised after such a failure, so the launch as a whole fails.
+    if let Some(Ending { status, text }) = launch(2, &[]) {
+        return assert!(status != Some(HUNG) && text.matches("<all said so>").count() == 2, "{text}");
+    }
+    let runtime = Runtime::start(&setups()[0]).unwrap();
+    for options in setups() {
+        let comm = runtime.world(&options.timeout(Duration::from_secs(1))).unwrap();
+        // Each waits for the other, on different communicators.
+        let other = comm.split(0, 0).unwrap();
+        assert_refused([&comm, &other][comm.rank()].barrier(), ErrorKind::Timeout, &["join barrier"]);
+        assert_refused(comm.barrier(), ErrorKind::Poisoned, &["earlier failure", "timed out"]);
+        let mut group = Group::new();
+        let (sent, reached) = (group.send(&other, 0, 0, &[0u8]), group.barrier(&comm));
+        assert_refused(group.run(), ErrorKind::Poisoned, &["timed out"]);
+        assert_eq!([sent.test(), reached.test()], [Status::Failed; 2]);
+    }
+    println!("<all said so>");
+    runtime.agree(Ok(())).unwrap();
 }

@@ -21,10 +21,10 @@ fn two_sends_to_each_peer_are_matched_in_order() {
                 .collect();
             let mut receives: Vec<_> =
                 messages.iter().map(|&(_, len)| Buffer::new(comm, place, &vec![0u64; len])).collect();
-            let mut group = Group::new(comm);
+            let mut group = Group::new();
             for ((&(peer, _), send), receive) in messages.iter().zip(&sends).zip(&mut receives) {
-                group.send(peer, 9, send.view()).unwrap();
-                group.recv(peer, 9, receive.view_mut()).unwrap();
+                group.send(comm, peer, 9, send.view());
+                group.recv(comm, peer, 9, receive.view_mut());
             }
             group.run().unwrap();
             for (&(peer, len), receive) in messages.iter().zip(&receives) {
@@ -48,9 +48,9 @@ fn the_two_sides_may_have_different_strides() {
                     &(0..60 * 50).map(|index| stamp(me, 0, index)).collect::<Vec<_>>(),
                 );
                 let mut receive = Buffer::new(comm, to, &vec![0u64; 40 * 70]);
-                let mut group = Group::new(comm);
-                group.send(peer, 0, send.view().matrix(60, 50).block(.., 5..35)).unwrap();
-                group.recv(peer, 0, receive.view_mut().matrix(40, 70).block(.., 1..46)).unwrap();
+                let mut group = Group::new();
+                group.send(comm, peer, 0, send.view().matrix(60, 50).block(.., 5..35));
+                group.recv(comm, peer, 0, receive.view_mut().matrix(40, 70).block(.., 1..46));
                 group.run().unwrap();
                 let mut expected = vec![0; 40 * 70];
                 for index in 0..1800 {
@@ -68,9 +68,12 @@ fn a_wrong_size_is_the_same_error_on_both_sides() {
     on_ranks(2, |comm| {
         for (place, expected) in PLACES.into_iter().flat_map(|place| [(place, 2), (place, 3)]) {
             let mut data = Buffer::new(comm, place, &vec![5u32; if comm.rank() == 0 { 1 } else { expected }]);
-            let mut group = Group::new(comm);
-            if comm.rank() == 0 { group.send(1, 4, data.view()) } else { group.recv(0, 4, data.view_mut()) }
-                .unwrap();
+            let mut group = Group::new();
+            if comm.rank() == 0 {
+                group.send(comm, 1, 4, data.view())
+            } else {
+                group.recv(comm, 0, 4, data.view_mut())
+            };
             let message =
                 format!("rank 0 sends 1 element (4 bytes) to rank 1, which expects {expected} elements");
             assert_refused(group.run(), ErrorKind::Invalid, &[&message, "tag 4"]);
@@ -87,17 +90,12 @@ fn a_send_without_a_receive_names_its_peer_and_tag() {
         |comm| {
             let (peer, tag) = (1 - comm.rank(), 7 + comm.rank() as u32);
             let data = Buffer::new(comm, PLACES[2 * comm.rank()], &[1u8; 10]);
-            let mut group = Group::new(comm);
-            group.send(peer, tag, data.view()).unwrap();
+            let mut group = Group::new();
+            group.send(comm, peer, tag, data.view());
             assert_refused(
                 group.run(),
                 ErrorKind::Timeout,
                 &[&format!("for rank {peer} to receive 10 bytes (tag {tag})")],
-            );
-            assert_refused(
-                Group::new(comm).send(2, 0, &[0u8]),
-                ErrorKind::Invalid,
-                &["peer 2 does not exist"],
             );
             comm.barrier().unwrap();
         },

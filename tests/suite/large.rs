@@ -41,11 +41,18 @@ fn a_message_over_4_gib_and_a_displacement_behind_it() {
     on_ranks(2, |comm| {
         let len = (1 << 29) + 3;
         let (big, small) = (Parts::counts(&[len, 5]), Parts::counts(&[0, 5]));
-        if comm.rank() == 0 {
-            comm.all_to_allv(&stamped(comm, len), &[0, len], &mut [0; 0], &[0, 0]).unwrap();
-        } else {
-            let mut recv = DeviceBuffer::zeros(comm.device(), len + 5).unwrap();
-            comm.all_to_allv(&stamped(comm, 5), small, &mut recv, big).unwrap();
+        let (send_parts, recv_parts) =
+            if comm.rank() == 0 { (Parts::counts(&[0, len]), Parts::counts(&[0, 0])) } else { (small, big) };
+        let mut send = stamped(comm, send_parts.total());
+        for is_prepared in [false, true] {
+            let mut recv = DeviceBuffer::zeros(comm.device(), recv_parts.total()).unwrap();
+            match is_prepared {
+                true => comm
+                    .prepare(&mut send, &send_parts, &mut recv, &recv_parts)
+                    .and_then(|mut exchange| exchange.run()),
+                false => comm.all_to_allv(&send, &send_parts, &mut recv, &recv_parts),
+            }
+            .unwrap();
             assert_each(comm, recv.view(), |index| stamp(index / len, 0, index % len));
         }
     });

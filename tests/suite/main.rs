@@ -1,12 +1,17 @@
 //! The library under a real `mpirun`. One binary, so that it can be carried to a compute node.
 
 mod all_to_allv;
+mod collectives;
 mod comm;
+mod connections;
 mod data;
 mod device;
+mod exchange;
 mod faults;
+mod flights;
 mod gemm;
 mod group;
 mod large;
 mod matrix;
+mod model;
 mod ranks;

@@ -43,6 +43,11 @@ pub fn setups() -> Vec<Options> {
         .collect()
 }
 
+pub fn launcher() -> String {
+    std::env::var("RANKWEAVE_MPIRUN")
+        .unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/local-mpirun").into())
+}
+
 /// How a launch ended, and all that it printed.
 pub struct Ending {
     pub status: Option<i32>,
@@ -56,8 +61,7 @@ pub fn launch(ranks: usize, environment: &[(&str, String)]) -> Option<Ending> {
     }
     let thread = std::thread::current();
     let test = thread.name().expect("a test's thread bears its name");
-    let usual = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/local-mpirun");
-    let output = Command::new(std::env::var("RANKWEAVE_MPIRUN").unwrap_or(usual.into()))
+    let output = Command::new(launcher())
         .args(["-n", &ranks.to_string()])
         .arg(std::env::current_exe().unwrap())
         .args([test, "--exact", "--nocapture", "--include-ignored", "--quiet"])

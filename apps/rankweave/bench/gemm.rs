@@ -118,8 +118,9 @@ fn measure<T: Scalar>(comm: &Comm, arguments: &Arguments, size: [usize; 3]) -> R
     };
     let gemm = arguments.panel.iter().fold(Gemm::<T>::new(), |gemm, width| gemm.panel(width.get()));
 
-    let [seconds, baseline] =
-        compare(comm, arguments.repeats.get(), [&mut || gemm.run(&a, &b, &mut c), &mut one_call])?;
+    let medians =
+        compare(comm, arguments.repeats.get(), &mut [&mut || gemm.run(&a, &b, &mut c), &mut one_call])?;
+    let (seconds, baseline) = (medians[0], medians[1]);
     let residual = gemm.run_checked(&a, &b, &mut c)?;
 
     let gigaflop = if T::TYPE.is_complex() { 8e-9 } else { 2e-9 } * m as f64 * n as f64 * k as f64;

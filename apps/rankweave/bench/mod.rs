@@ -1,41 +1,57 @@
 //! `rankweave bench`: each operation beside its baselines, in one process and on the same data.
 
+mod alltoallv;
+mod baselines;
 mod gemm;
+mod group;
+mod table;
 
 use std::time::Instant;
 
-use rankweave::{Comm, Result};
+use rankweave::{Comm, Reduction, Result};
 
 #[derive(clap::Subcommand)]
 pub enum Benchmark {
     /// SUMMA over all ranks, beside one call of the local GEMM on rank 0; the data is on the device
     Gemm(gemm::Arguments),
+    /// all_to_allv beside MPI's, and on a GPU beside staging, NCCL and a plain copy
+    Alltoallv(alltoallv::Arguments),
+    /// Many small transfers in one group, beside the same one at a time and MPI's own
+    Group(group::Arguments),
 }
 
 impl Benchmark {
     pub fn main(&self) -> u8 {
         match self {
             Self::Gemm(arguments) => gemm::main(arguments),
+            Self::Alltoallv(arguments) => alltoallv::main(arguments),
+            Self::Group(arguments) => group::main(arguments),
         }
     }
 }
 
-/// The median seconds of each method, after one run that is not counted.
+type Method<'a> = &'a mut dyn FnMut() -> Result<()>;
+
+/// The median seconds of each method, once it has warmed up.
 ///
 /// They take turns, forwards and then backwards, so that a device that throttles slows all alike.
-fn compare<const N: usize>(
-    comm: &Comm,
-    repeats: usize,
-    methods: [&mut dyn FnMut() -> Result<()>; N],
-) -> Result<[f64; N]> {
-    let mut seconds = [(); N].map(|()| Vec::new());
-    for round in 0..=repeats {
-        for place in 0..N {
-            let index = if round % 2 == 0 { place } else { N - 1 - place };
-            seconds[index].push(time(comm, &mut *methods[index])?);
+fn compare(comm: &Comm, repeats: usize, methods: &mut [Method<'_>]) -> Result<Vec<f64>> {
+    /// A quick method is timed over as many calls as take this long.
+    const SAMPLE_SECONDS: f64 = 5e-3;
+    let (count, mut calls) = (methods.len(), vec![1; methods.len()]);
+    let mut seconds = vec![Vec::new(); count];
+    for round in 0..repeats + 2 {
+        for index in (0..count).map(|place| if round % 2 == 0 { place } else { count - 1 - place }) {
+            let each =
+                time(comm, || (0..calls[index]).try_for_each(|_| methods[index]()))? / calls[index] as f64;
+            if round < 2 {
+                calls[index] = (SAMPLE_SECONDS / each).clamp(1.0, 1e5) as usize;
+            } else {
+                seconds[index].push(each);
+            }
         }
     }
-    Ok(seconds.map(|mut seconds| median(seconds.split_off(1))))
+    Ok(seconds.into_iter().map(median).collect())
 }
 
 /// The seconds that the slowest rank takes for `work`, which all start together.
@@ -43,11 +59,9 @@ fn time(comm: &Comm, work: impl FnOnce() -> Result<()>) -> Result<f64> {
     comm.barrier()?;
     let start = Instant::now();
     let outcome = work();
-    let own = vec![start.elapsed().as_secs_f64(); comm.size()];
+    let mut seconds = [start.elapsed().as_secs_f64()];
     comm.agree(outcome)?;
-    let (ones, mut all) = (vec![1; comm.size()], own.clone());
-    comm.all_to_allv(&own, &ones, &mut all, &ones)?;
-    Ok(all.into_iter().fold(0.0, f64::max))
+    comm.all_reduce(&mut seconds, Reduction::Max).map(|()| seconds[0])
 }
 
 fn median(mut seconds: Vec<f64>) -> f64 {

@@ -9,8 +9,11 @@ use cudarc::nvrtc::{result, sys};
 use super::{Attribute, Context, Raw, cu};
 use crate::error::{Result, error};
 
-const SOURCE: &str =
-    concat!(include_str!("../../../kernels/copy.cu"), include_str!("../../../kernels/scale.cu"));
+const SOURCE: &str = concat!(
+    include_str!("../../../kernels/copy.cu"),
+    include_str!("../../../kernels/scale.cu"),
+    include_str!("../../../kernels/fold.cu")
+);
 
 pub(super) type Function = Raw<CUfunc_st>;
 
@@ -18,6 +21,7 @@ pub(super) struct Kernels {
     pub copy_pieces: Function,
     pub gather: Function,
     pub scale: Function,
+    pub fold: Function,
     _module: Module,
 }
 
@@ -79,6 +83,7 @@ impl Kernels {
             copy_pieces: function(c"copy_pieces")?,
             gather: function(c"gather")?,
             scale: function(c"scale")?,
+            fold: function(c"fold")?,
             _module: module,
         })
     }

@@ -16,7 +16,7 @@ use super::memory::Table;
 use super::{Context, Raw, check, cu};
 use crate::device::backend::{Gather, LocalGemm, RawEvent, RawQueue};
 use crate::device::region::{Copy, Place, Region};
-use crate::element::ScalarType;
+use crate::element::{Fold, ScalarType};
 use crate::error::Result;
 
 const THREADS: u32 = 256;
@@ -245,6 +245,19 @@ impl RawQueue for CudaQueue {
         self.context.bind()?;
         unsafe {
             self.launch(&self.kernels.scale, blocks_for(region.len()), &mut values.each_ref().map(argument))
+        }
+    }
+
+    unsafe fn fold(&mut self, region: Region<'_>, Fold { operand, reduction }: Fold) -> Result<()> {
+        let values =
+            [region.address, region.rows, region.width, region.pitch, operand as usize, reduction as usize];
+        self.context.bind()?;
+        unsafe {
+            self.launch(
+                &self.kernels.fold,
+                blocks_for(2 * region.width),
+                &mut values.each_ref().map(argument),
+            )
         }
     }
 

@@ -8,7 +8,7 @@ use super::report::StepReport;
 use super::source::{Array, Loaded, Promise, Promises, Results, Source, dataset_name};
 use super::step::{Prepared, Step, timed, total};
 use super::tree::{Node, Value};
-use crate::collective::{Parts, deliver_rows, route_rows};
+use crate::collective::{Parts, deliver, route_rows};
 use crate::comm::Comm;
 use crate::element::ScalarType;
 use crate::error::{Error, Result, counted, ensure, error};
@@ -228,9 +228,8 @@ impl Ready {
         if self.rule == Rule::Destination {
             own.iter().for_each(|&rank| sent[rank] += 1);
         }
-        let (ones, mut received) = (vec![1; ranks], sent.clone());
-        comm.all_to_allv(&sent, &ones, &mut received, &ones)?;
-        let held = comm.share("count the rows", Ok(Some([sent, received].map(total))))?;
+        let [sent, received] = [total(sent.iter().copied()), comm.discover(&sent)?.total()];
+        let held = comm.share("count the rows", Ok(Some([sent, received])))?;
         let sum = total(held.iter().map(|[before, _]| *before));
         if sum != rows {
             return Err(error!(
@@ -278,11 +277,12 @@ impl Prepared for Ready {
         })?;
         let (send, own) = (send.tile(), &routing.own);
         let (arrived, [sent, received]) = timed(comm, &mut report.compute_seconds, || match self.rule {
-            Rule::Destination => progress::block_on(route_rows(comm, comm.next_key(), send.region, own)),
+            Rule::Destination => progress::block_on(route_rows(comm, comm.next_key(), send.region, own))
+                .map(|(rows, trail)| (rows, [trail.sent, trail.received])),
             Rule::Counts => {
-                let sent = Parts::counts(own);
+                let sent = Parts::counts(own).of_rows();
                 let (arrived, received) =
-                    progress::block_on(deliver_rows(comm, comm.next_key(), Ok((send.region, &sent))))?;
+                    progress::block_on(deliver(comm, comm.next_key(), 1, Ok((send.region, &sent))))?;
                 Ok((arrived, [sent, received]))
             }
         })?;

@@ -6,28 +6,35 @@
 //! through a bounce buffer, and its packing overlaps the sending of the piece before.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{MpiComm, Request};
 use crate::device::{Allocation, Copies, Device, Event, Region, Space, Stream};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::transport::progress::Pace;
 use crate::transport::{Carrier, Direction, Id, Report, Run, Terms};
 
 /// The pieces under way on one lane.
 const WINDOW: usize = 4;
-const TAG: i32 = 0;
+/// The least that the MPI standard promises.
+const LAST_TAG: i32 = 32767;
 
 pub(crate) struct MpiCarrier {
-    lanes: FxHashMap<(usize, Direction), Lane>,
+    lanes: FxHashMap<Address, Lane>,
+    reserved_tags: FxHashSet<i32>,
+    latest_tag: i32,
     port: Port,
 }
 
+/// A peer, a direction and a tag.
+type Address = (usize, Direction, i32);
+
 /// What all lanes share.
 struct Port {
-    comm: MpiComm,
+    comm: Arc<MpiComm>,
     takes_device_memory: bool,
     /// One for packing and one for unpacking, so that the bus works in both directions at once.
     streams: [Stream; 2],
@@ -67,11 +74,15 @@ enum Stage {
 }
 
 impl MpiCarrier {
+    /// The tag of the runs that the engine has matched.
+    pub const MATCHED: i32 = 0;
     pub fn new(comm: MpiComm, device: &Device, takes_device_memory: bool) -> Result<Self> {
         let streams = [device.urgent_stream()?, device.urgent_stream()?];
         Ok(Self {
             lanes: FxHashMap::default(),
-            port: Port { comm, takes_device_memory, streams, device: device.clone() },
+            reserved_tags: FxHashSet::default(),
+            latest_tag: 0,
+            port: Port { comm: comm.into(), takes_device_memory, streams, device: device.clone() },
         })
     }
 
@@ -80,7 +91,20 @@ impl MpiCarrier {
         self.port.takes(region)
     }
 
-    pub fn comm(&self) -> &MpiComm {
+    /// A tag under which this rank receives nothing else until it is released.
+    pub fn reserve_tag(&mut self) -> Result<i32> {
+        let mut tags = (self.latest_tag + 1..=LAST_TAG).chain(1..=self.latest_tag);
+        let free = tags.find(|&tag| self.reserved_tags.insert(tag));
+        self.latest_tag =
+            free.ok_or_else(|| error!(OutOfMemory, "a rank can keep {LAST_TAG} prepared exchanges at most"))?;
+        Ok(self.latest_tag)
+    }
+
+    pub fn release_tag(&mut self, tag: i32) {
+        self.reserved_tags.remove(&tag);
+    }
+
+    pub fn comm(&self) -> &Arc<MpiComm> {
         &self.port.comm
     }
 }
@@ -138,8 +162,7 @@ impl Lane {
 
     fn advance(
         &mut self,
-        peer: usize,
-        direction: Direction,
+        (peer, direction, tag): Address,
         port: &mut Port,
         report: &mut Report,
     ) -> Result<()> {
@@ -166,8 +189,8 @@ impl Lane {
                     .map_or(piece.parts[0], |bounce| bounce.region().bytes(0..piece.len));
                 // SAFETY: the piece is kept until the request completes, or is reported by `abandon`.
                 piece.stage = Stage::Wire(match direction {
-                    Direction::Send => unsafe { port.comm.send(data, peer, TAG) }?,
-                    Direction::Receive => unsafe { port.comm.receive(data, peer, TAG) }?,
+                    Direction::Send => unsafe { port.comm.send(data, peer, tag) }?,
+                    Direction::Receive => unsafe { port.comm.receive(data, peer, tag) }?,
                 });
                 report.counters.messages += u64::from(direction == Direction::Send);
             }
@@ -202,9 +225,9 @@ fn is_past(event: &Option<Event>) -> Result<bool> {
 
 impl Carrier for MpiCarrier {
     fn start(&mut self, Run { direction, peer, ids, parts, terms }: Run) {
-        let Terms::Pieces(piece) = terms else { unreachable!("an MPI run is cut into pieces") };
+        let Terms::Pieces { piece, tag } = terms else { unreachable!("an MPI run is cut into pieces") };
         let run = Uncut { ids, parts: parts.into(), taken: 0, piece };
-        self.lanes.entry((peer, direction)).or_default().runs.push_back(run);
+        self.lanes.entry((peer, direction, tag)).or_default().runs.push_back(run);
     }
 
     fn advance(&mut self, report: &mut Report) -> Result<()> {
@@ -213,8 +236,8 @@ impl Carrier for MpiCarrier {
         }
         report.pace = report.pace.max(Pace::Streaming);
         self.port.device.bind()?;
-        for (&(peer, direction), lane) in &mut self.lanes {
-            lane.advance(peer, direction, &mut self.port, report)?;
+        for (&address, lane) in &mut self.lanes {
+            lane.advance(address, &mut self.port, report)?;
         }
         self.lanes.retain(|_, lane| !lane.window.is_empty() || !lane.runs.is_empty());
         Ok(())
@@ -228,7 +251,7 @@ impl Carrier for MpiCarrier {
             // A device that has failed has also stopped.
             let _ = stream.synchronize();
         }
-        for ((_, direction), lane) in self.lanes.drain() {
+        for ((_, direction, _), lane) in self.lanes.drain() {
             for mut piece in lane.window {
                 let Stage::Wire(request) = &mut piece.stage else { continue };
                 let mut released = direction == Direction::Receive && request.cancel();

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Library, call};
 use crate::device::Region;
+use crate::element::{Fold, Operand, Reduction};
 use crate::error::{Result, ensure, error};
 
 /// A communicator of the library's own, which returns errors instead of aborting.
@@ -195,14 +196,39 @@ impl MpiComm {
         Ok(sum)
     }
 
-    /// Sums `values` over the ranks, in place. It blocks.
-    pub fn sum(&self, values: &mut [f64]) -> Result<()> {
-        let _mpi = Library::lock();
-        values.chunks_mut(1 << 22).try_for_each(|sums| {
-            let (own, len) = (sums.to_vec(), count(sums.len())?);
-            let (from, to) = (own.as_ptr().cast(), sums.as_mut_ptr().cast());
-            // SAFETY: both buffers hold `len` values.
-            unsafe { call!(MPI_Allreduce(from, to, len, ffi::RSMPI_DOUBLE, ffi::RSMPI_SUM, self.raw)) }
+    /// # Safety
+    /// As for [`send`](Self::send) and [`receive`](Self::receive). Both regions are of one length.
+    pub(super) unsafe fn start_reduce(
+        &self,
+        own: Region<'_>,
+        all: Region<'_>,
+        fold: Fold,
+        root: Option<usize>,
+    ) -> Result<Request> {
+        let (from, to, len) =
+            (own.address() as *const c_void, all.address() as *mut c_void, count(own.len() / fold.size())?);
+        // SAFETY: passed on to the caller.
+        self.start(|request| unsafe {
+            let operand = match fold.operand {
+                Operand::I32 => ffi::RSMPI_INT32_T,
+                Operand::U32 => ffi::RSMPI_UINT32_T,
+                Operand::I64 => ffi::RSMPI_INT64_T,
+                Operand::U64 => ffi::RSMPI_UINT64_T,
+                Operand::F32 => ffi::RSMPI_FLOAT,
+                Operand::F64 => ffi::RSMPI_DOUBLE,
+            };
+            let op = match fold.reduction {
+                Reduction::Sum => ffi::RSMPI_SUM,
+                Reduction::Product => ffi::RSMPI_PROD,
+                Reduction::Max => ffi::RSMPI_MAX,
+                Reduction::Min => ffi::RSMPI_MIN,
+            };
+            match root {
+                Some(root) => {
+                    call!(MPI_Ireduce(from, to, len, operand, op, root as c_int, self.raw, request))
+                }
+                None => call!(MPI_Iallreduce(from, to, len, operand, op, self.raw, request)),
+            }
         })
     }
 }

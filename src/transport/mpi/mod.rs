@@ -3,6 +3,7 @@
 mod carrier;
 mod comm;
 mod library;
+mod reduce;
 
 pub(super) use carrier::MpiCarrier;
 pub(crate) use comm::{MpiComm, Request};

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use libloading::Library;
 
 use crate::device::{Region, Stream};
+use crate::element::{Fold, Operand, Reduction};
 use crate::error::{Result, error};
 use crate::transport::Direction;
 
@@ -52,6 +53,8 @@ functions! {
     abort = "ncclCommAbort": fn(RawComm) -> Status;
     group_start = "ncclGroupStart": fn() -> Status;
     group_end = "ncclGroupEnd": fn() -> Status;
+    reduce = "ncclReduce": fn(*const c_void, *mut c_void, usize, c_int, c_int, c_int, RawComm, RawStream) -> Status;
+    all_reduce = "ncclAllReduce": fn(*const c_void, *mut c_void, usize, c_int, c_int, RawComm, RawStream) -> Status;
     send = "ncclSend": fn(*const c_void, usize, c_int, c_int, RawComm, RawStream) -> Status;
     receive = "ncclRecv": fn(*mut c_void, usize, c_int, c_int, RawComm, RawStream) -> Status;
 }
@@ -145,6 +148,44 @@ impl NcclComm {
             });
             queued.and(api.check("ncclGroupEnd", (api.group_end)()))
         }
+    }
+
+    /// Queues a reduction in place, to `root` or else to all ranks.
+    ///
+    /// # Safety
+    /// As for [`exchange`](Self::exchange).
+    pub unsafe fn reduce(
+        &mut self,
+        stream: &mut Stream,
+        data: Region<'_>,
+        fold: Fold,
+        root: Option<usize>,
+    ) -> Result<()> {
+        let operand = match fold.operand {
+            Operand::I32 => 2,
+            Operand::U32 => 3,
+            Operand::I64 => 4,
+            Operand::U64 => 5,
+            Operand::F32 => 7,
+            Operand::F64 => 8,
+        };
+        let op = match fold.reduction {
+            Reduction::Sum => 0,
+            Reduction::Product => 1,
+            Reduction::Max => 2,
+            Reduction::Min => 3,
+        };
+        let (start, len, stream) =
+            (data.address() as *mut c_void, data.len() / fold.size(), stream.handle() as RawStream);
+        // SAFETY: passed on to the caller.
+        self.api.check("an NCCL reduction", unsafe {
+            match root {
+                Some(root) => {
+                    (self.api.reduce)(start, start, len, operand, op, root as c_int, self.raw, stream)
+                }
+                None => (self.api.all_reduce)(start, start, len, operand, op, self.raw, stream),
+            }
+        })
     }
 
     /// Fails if work in flight has.

@@ -1,6 +1,7 @@
 //! Carries runs of device memory over NCCL, as grouped sends and receives on one stream.
 
 mod api;
+mod lane;
 mod order;
 
 use std::collections::VecDeque;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashSet;
 
 pub(crate) use api::{NcclComm, UniqueId, version};
+pub(crate) use lane::Lane;
 use order::Order;
 pub(super) use order::Stamp;
 

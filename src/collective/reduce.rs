@@ -1,0 +1,187 @@
+//! Reductions.
+//!
+//! Rankweave's own sends each rank a share of everyone's data, which it combines on its device in
+//! order of rank. A blocking call leaves the work to NCCL or MPI where they do it better.
+
+use std::any::type_name;
+
+use super::Parts;
+use super::pieces::{Pieces, check_sizes, exchange};
+use crate::comm::{Ballot, Comm};
+use crate::device::{Allocation, Copies, Region, Space, View, ViewMut};
+use crate::element::{Fold, Reducible, Reduction};
+use crate::error::{Result, ensure};
+use crate::transport::{Key, progress};
+
+/// A smaller share is not worth its messages, so small data is combined by fewer ranks.
+const LEAST_SHARE: usize = 16 << 10;
+/// Below this size, MPI's trees beat an exchange of shares.
+const LEAST_OWN: usize = 128 << 10;
+
+/// A reduction of elements of one type.
+#[derive(Clone, Copy)]
+pub(crate) struct Combine {
+    fold: Fold,
+    size: usize,
+    name: &'static str,
+}
+
+impl Combine {
+    pub fn of<T: Reducible>(reduction: Reduction) -> Self {
+        Self { fold: Fold::of::<T>(reduction), size: size_of::<T>(), name: type_name::<T>() }
+    }
+
+    fn check(self) -> Result<()> {
+        let reduction = self.fold.reduction;
+        ensure!(
+            self.size == self.fold.size() || reduction == Reduction::Sum,
+            "complex numbers have no {reduction:?}, only a Sum"
+        );
+        Ok(())
+    }
+
+    /// Agrees on a reduction in place. Returns whether all ranks have their data on a device.
+    async fn agree(self, comm: &Comm, key: Key, root: Option<usize>, data: Region<'_>) -> Result<bool> {
+        let to = root.map_or("all".into(), |root| format!("rank {root}"));
+        let call =
+            format!("reduce({:?} of {} {} to {to})", self.fold.reduction, data.len() / self.size, self.name);
+        let checked =
+            self.check().and(comm.check_rank("root", root.unwrap_or(0))).and(comm.device().check_owns(data));
+        let ballot = checked.and_then(|()| {
+            ensure!(data.is_contiguous(), "the data of a reduction cannot have gaps");
+            Ok(Ballot { least: data.on_device().into(), ..Ballot::default() })
+        });
+        Ok(comm.vote(key, &call, ballot).await?.least == 1)
+    }
+
+    /// Room for a share of `len` bytes from each rank.
+    fn room(comm: &Comm, len: usize) -> Result<Allocation> {
+        Allocation::new(comm.device(), Space::Device, len.saturating_mul(comm.size()))
+    }
+
+    fn rows<'a>(comm: &Comm, room: &'a Allocation) -> Pieces<'a> {
+        let len = room.len() / comm.size();
+        (0..comm.size()).map(|rank| (rank, room.region().bytes(rank * len..(rank + 1) * len))).collect()
+    }
+
+    /// Sends the shares, and combines those that arrive into the first row of `room`, which it
+    /// copies to `also`.
+    async fn scatter(
+        self,
+        comm: &Comm,
+        key: Key,
+        shares: &Pieces<'_>,
+        room: &Allocation,
+        also: Option<Region<'_>>,
+    ) -> Result<()> {
+        let rows = Self::rows(comm, room);
+        exchange(comm, key, shares, &rows).await?;
+        let combined = async {
+            let mut stream = comm.device().urgent_stream()?;
+            let mut queue = stream.queue();
+            queue.fold(room.region().shaped(comm.size(), rows[0].1.len()), self.fold)?;
+            also.map_or(Ok(()), |also| queue.copies(&Copies::one(rows[0].1, also)))?;
+            progress::until_true(|| queue.is_idle()).await
+        };
+        comm.or_poison(combined.await)
+    }
+
+    async fn by_shares(self, comm: &Comm, key: Key, root: Option<usize>, data: Region<'_>) -> Result<()> {
+        let each = data.len().div_ceil(comm.size()).max(LEAST_SHARE).next_multiple_of(256);
+        let share = |rank: usize| data.bytes(data.len().min(rank * each)..data.len().min((rank + 1) * each));
+        let shares: Pieces<'_> = (0..data.len().div_ceil(each)).map(|rank| (rank, share(rank))).collect();
+        let room = comm.confirm(key, "reduce", Self::room(comm, share(comm.rank()).len())).await?;
+        self.scatter(comm, key, &shares, &room, None).await?;
+        let wants = |rank: usize| root.is_none_or(|root| root == rank);
+        let combined = Self::rows(comm, &room)[0].1;
+        let sends = (0..comm.size()).filter(|&rank| wants(rank)).map(|rank| (rank, combined)).collect();
+        exchange(comm, key, &sends, &if wants(comm.rank()) { shares } else { Vec::new() }).await
+    }
+
+    /// Reduces in place, on `root` or else on all ranks. It may run beside other collective calls,
+    /// which MPI's and NCCL's own could only if all ranks started them in the same order.
+    pub async fn reduce(self, comm: &Comm, key: Key, root: Option<usize>, data: Region<'_>) -> Result<()> {
+        self.agree(comm, key, root, data).await?;
+        self.by_shares(comm, key, root, data).await
+    }
+
+    /// As [`reduce`](Self::reduce), blocking, by the best means.
+    fn reduce_now(self, comm: &Comm, root: Option<usize>, data: Region<'_>) -> Result<()> {
+        let key = comm.next_key();
+        let on_devices = progress::block_on(self.agree(comm, key, root, data))?;
+        if data.is_empty() || comm.size() == 1 {
+            Ok(())
+        } else if on_devices && let Some(lane) = comm.lane()? {
+            progress::block_on(lane.reduce(comm.engine(), data, self.fold, root))
+        } else if data.len() >= LEAST_OWN && (on_devices || comm.device().is_cpu() && comm.is_all_ipc()) {
+            progress::block_on(self.by_shares(comm, key, root, data))
+        } else {
+            comm.or_poison(progress::block_on(comm.mpi().reduce(comm.engine(), data, self.fold, root)))
+        }
+    }
+
+    pub async fn reduce_scatter(
+        self,
+        comm: &Comm,
+        key: Key,
+        send: Region<'_>,
+        parts: &Parts,
+        recv: Region<'_>,
+    ) -> Result<()> {
+        let room =
+            self.check().and(comm.device().check_owns(recv)).and_then(|()| Self::room(comm, recv.len()));
+        let pieces = room
+            .as_ref()
+            .map_err(Clone::clone)
+            .and_then(|room| Ok([parts.cut(send, self.size, comm.size(), "send")?, Self::rows(comm, room)]));
+        let name = format!("reduce_scatter of {} by {:?}", self.name, self.fold.reduction);
+        let [shares, _] = check_sizes(comm, key, &name, self.size, pieces).await?;
+        self.scatter(comm, key, &shares, room.as_ref().map_err(Clone::clone)?, Some(recv)).await
+    }
+}
+
+impl Comm {
+    /// Combines all ranks' `data`, element by element, into that of `root`. The others' stays.
+    pub fn reduce<'a, T: Reducible>(
+        &self,
+        root: usize,
+        data: impl Into<ViewMut<'a, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        Combine::of::<T>(reduction).reduce_now(self, Some(root), data.into().region())
+    }
+
+    /// Combines all ranks' `data`, element by element, in place on all of them.
+    ///
+    /// ```no_run
+    /// # let comm = rankweave::Comm::init(&Default::default())?;
+    /// let mut energy = [0.5 * comm.rank() as f64];
+    /// comm.all_reduce(&mut energy, rankweave::Reduction::Sum)?;
+    /// # Ok::<(), rankweave::Error>(())
+    /// ```
+    pub fn all_reduce<'a, T: Reducible>(
+        &self,
+        data: impl Into<ViewMut<'a, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        Combine::of::<T>(reduction).reduce_now(self, None, data.into().region())
+    }
+
+    /// Combines the parts that all ranks' `send` have for this rank into `recv`.
+    pub fn reduce_scatter<'a, T: Reducible>(
+        &self,
+        send: impl Into<View<'a, T>>,
+        parts: impl Into<Parts>,
+        recv: impl Into<ViewMut<'a, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        let (send, parts, recv) = (send.into().region(), parts.into(), recv.into().region());
+        progress::block_on(Combine::of::<T>(reduction).reduce_scatter(
+            self,
+            self.next_key(),
+            send,
+            &parts,
+            recv,
+        ))
+    }
+}

@@ -1,0 +1,242 @@
+//! The collective calls, as operations of a group.
+
+use super::{Group, Pending, Work};
+use crate::collective::all_to_allv::{all_to_allv, cut, in_place};
+use crate::collective::reduce::Combine;
+use crate::collective::{self, Exchange, Parts, Received, Routed, Trail};
+use crate::comm::Comm;
+use crate::device::{DeviceBuffer, Readable, Writable, hold, hold_mut};
+use crate::element::{Element, Reducible, Reduction};
+use crate::error::Result;
+use crate::transport::Key;
+
+/// Each is as the [`Comm`] method of its name. All ranks must have it in a group, and must start the
+/// collective calls of a communicator in the same order.
+impl<'a> Group<'a> {
+    fn collective<R: 'a>(
+        &mut self,
+        comm: &Comm,
+        pending: Pending<R>,
+        call: impl AsyncFnOnce(&Comm, Key) -> Result<()> + 'a,
+    ) -> Pending<R> {
+        let comm = comm.clone();
+        let work = Work::task(move |is_cancelled| {
+            let key = comm.next_key();
+            async move {
+                comm.gate(key, &is_cancelled).await?;
+                call(&comm, key).await
+            }
+        });
+        self.record(pending, None, work)
+    }
+
+    /// One that reads a buffer, and makes its result.
+    fn making<K: 'a, R: 'a>(
+        &mut self,
+        comm: &Comm,
+        kept: K,
+        call: impl AsyncFnOnce(&Comm, Key) -> Result<R> + 'a,
+    ) -> Pending<R> {
+        let pending = Pending::empty();
+        let fill = pending.filler();
+        self.collective(comm, pending, async move |comm, key| {
+            let _kept = kept;
+            call(comm, key).await.map(fill)
+        })
+    }
+
+    /// Records a [`Comm::barrier`].
+    pub fn barrier(&mut self, comm: &Comm) -> Pending<()> {
+        self.collective(comm, Pending::holding(()), async |comm, key| {
+            comm.confirm(key, "barrier", Ok(())).await
+        })
+    }
+
+    /// Records a [`Comm::broadcast`].
+    pub fn broadcast<T: Element, B: Writable<'a, T>>(
+        &mut self,
+        comm: &Comm,
+        root: usize,
+        data: B,
+    ) -> Pending<B::Kept> {
+        let (data, kept) = hold_mut(data);
+        let data = data.region();
+        self.collective(comm, Pending::holding(kept), async move |comm, key| {
+            collective::checked_broadcast(comm, key, root, data).await
+        })
+    }
+
+    /// Records a [`Comm::all_to_allv`].
+    pub fn all_to_allv<T: Element, S: Readable<'a, T>, R: Writable<'a, T>>(
+        &mut self,
+        comm: &Comm,
+        send: S,
+        send_parts: impl Into<Parts>,
+        recv: R,
+        recv_parts: impl Into<Parts>,
+    ) -> Pending<(S::Kept, R::Kept)> {
+        let ((send, sent), (recv, received), size) = (hold(send), hold_mut(recv), size_of::<T>());
+        let pieces =
+            cut(comm, size, (send.region(), &send_parts.into()), (recv.region(), &recv_parts.into()));
+        self.collective(comm, Pending::holding((sent, received)), async move |comm, key| {
+            all_to_allv(comm, key, size, pieces).await
+        })
+    }
+
+    /// Records a [`Comm::all_to_allv_in_place`].
+    pub fn all_to_allv_in_place<T: Element, B: Writable<'a, T>>(
+        &mut self,
+        comm: &Comm,
+        data: B,
+        send_parts: impl Into<Parts>,
+        recv_parts: impl Into<Parts>,
+    ) -> Pending<B::Kept> {
+        let ((data, kept), size) = (hold_mut(data), size_of::<T>());
+        let pieces =
+            cut(comm, size, (data.region(), &send_parts.into()), (data.region(), &recv_parts.into()));
+        self.collective(comm, Pending::holding(kept), async move |comm, key| {
+            in_place(comm, key, size, pieces).await
+        })
+    }
+
+    /// Records a [`Comm::all_to_allv_discover`]. A buffer that it owns is dropped at its end.
+    pub fn all_to_allv_discover<T: Element>(
+        &mut self,
+        comm: &Comm,
+        send: impl Readable<'a, T>,
+        parts: impl Into<Parts>,
+    ) -> Pending<Received<T>> {
+        let ((send, kept), parts) = (hold(send), parts.into());
+        self.making(comm, kept, async move |comm, key| {
+            collective::deliver(comm, key, size_of::<T>(), Ok((send.region(), &parts)))
+                .await
+                .map(Received::of)
+        })
+    }
+
+    /// Records a [`Comm::route_rows`].
+    pub fn route_rows<T: Element>(
+        &mut self,
+        comm: &Comm,
+        rows: impl Readable<'a, T>,
+        destinations: impl AsRef<[usize]> + 'a,
+    ) -> Pending<Routed<T>> {
+        let (rows, kept) = hold(rows);
+        self.making(comm, kept, async move |comm, key| {
+            collective::route_rows(comm, key, rows.region(), destinations.as_ref()).await.map(Routed::of)
+        })
+    }
+
+    /// Records a [`Comm::route_back`].
+    pub fn route_back<T: Element>(
+        &mut self,
+        comm: &Comm,
+        trail: &'a Trail,
+        rows: impl Readable<'a, T>,
+    ) -> Pending<DeviceBuffer<T>> {
+        let (rows, kept) = hold(rows);
+        self.making(comm, kept, async move |comm, key| {
+            collective::route_back(comm, key, trail, rows.region()).await.map(DeviceBuffer::of)
+        })
+    }
+
+    /// Records a run of a prepared exchange. Once its group has started it cannot be cancelled.
+    pub fn exchange<T: Element>(&mut self, exchange: &'a mut Exchange<'_, T>) -> Pending<()> {
+        self.record(Pending::holding(()), None, Work::task(|_| exchange.prepared.fly()))
+    }
+
+    /// As [`exchange`](Self::exchange), for a group that is to be launched. The result is the exchange.
+    pub fn exchange_owned<T: Element>(&mut self, mut exchange: Exchange<'a, T>) -> Pending<Exchange<'a, T>> {
+        let pending = Pending::empty();
+        let fill = pending.filler();
+        let work = Work::task(|_| async move {
+            let outcome = exchange.prepared.fly().await;
+            fill(exchange);
+            outcome
+        });
+        self.record(pending, None, work)
+    }
+
+    /// Records a [`Comm::all_gather`].
+    pub fn all_gather<T: Element, S: Readable<'a, T>, R: Writable<'a, T>>(
+        &mut self,
+        comm: &Comm,
+        send: S,
+        recv: R,
+    ) -> Pending<(S::Kept, R::Kept)> {
+        self.gather(comm, send, recv, None)
+    }
+
+    /// Records a [`Comm::all_gatherv`].
+    pub fn all_gatherv<T: Element, S: Readable<'a, T>, R: Writable<'a, T>>(
+        &mut self,
+        comm: &Comm,
+        send: S,
+        recv: R,
+        parts: impl Into<Parts>,
+    ) -> Pending<(S::Kept, R::Kept)> {
+        self.gather(comm, send, recv, Some(parts.into()))
+    }
+
+    fn gather<T: Element, S: Readable<'a, T>, R: Writable<'a, T>>(
+        &mut self,
+        comm: &Comm,
+        send: S,
+        recv: R,
+        parts: Option<Parts>,
+    ) -> Pending<(S::Kept, R::Kept)> {
+        let ((send, sent), (recv, received)) = (hold(send), hold_mut(recv));
+        self.collective(comm, Pending::holding((sent, received)), async move |comm, key| {
+            collective::all_gather(comm, key, size_of::<T>(), send.region(), recv.region(), parts).await
+        })
+    }
+
+    /// Records a [`Comm::reduce`].
+    pub fn reduce<T: Reducible, B: Writable<'a, T>>(
+        &mut self,
+        comm: &Comm,
+        root: usize,
+        data: B,
+        reduction: Reduction,
+    ) -> Pending<B::Kept> {
+        self.combine(comm, Some(root), data, reduction)
+    }
+
+    /// Records a [`Comm::all_reduce`].
+    pub fn all_reduce<T: Reducible, B: Writable<'a, T>>(
+        &mut self,
+        comm: &Comm,
+        data: B,
+        reduction: Reduction,
+    ) -> Pending<B::Kept> {
+        self.combine(comm, None, data, reduction)
+    }
+
+    fn combine<T: Reducible, B: Writable<'a, T>>(
+        &mut self,
+        comm: &Comm,
+        root: Option<usize>,
+        data: B,
+        reduction: Reduction,
+    ) -> Pending<B::Kept> {
+        let ((data, kept), combine) = (hold_mut(data), Combine::of::<T>(reduction));
+        self.collective(comm, Pending::holding(kept), async move |comm, key| {
+            combine.reduce(comm, key, root, data.region()).await
+        })
+    }
+
+    /// Records a [`Comm::reduce_scatter`].
+    pub fn reduce_scatter<T: Reducible, S: Readable<'a, T>, R: Writable<'a, T>>(
+        &mut self,
+        comm: &Comm,
+        send: S,
+        parts: impl Into<Parts>,
+        recv: R,
+        reduction: Reduction,
+    ) -> Pending<(S::Kept, R::Kept)> {
+        let ((send, sent), (recv, received), parts) = (hold(send), hold_mut(recv), parts.into());
+        self.collective(comm, Pending::holding((sent, received)), async move |comm, key| {
+            Combine::of::<T>(reduction).reduce_scatter(comm, key, send.region(), &parts, recv.region()).await
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! The caller's own operations.
+
+use std::cell::Cell;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
+use super::{Group, Pending, Work};
+use crate::comm::Comm;
+use crate::error::{Result, error};
+use crate::transport::progress;
+
+thread_local!(static DEPTH: Cell<usize> = const { Cell::new(0) });
+
+/// Whether this thread is in a closure of a custom operation.
+pub(super) fn is_inside() -> bool {
+    DEPTH.get() > 0
+}
+
+/// A panic must not unwind through whichever wait happens to be advancing the operation.
+fn call<T>(closure: impl FnOnce() -> Result<T>) -> Result<T> {
+    DEPTH.set(DEPTH.get() + 1);
+    let outcome = catch_unwind(AssertUnwindSafe(closure));
+    DEPTH.set(DEPTH.get() - 1);
+    outcome.unwrap_or_else(|_| Err(error!(Internal, "a custom operation panicked")))
+}
+
+type Closure<'a, S, T> = Box<dyn FnMut(&mut S) -> T + 'a>;
+
+/// An operation made of closures, with a state `S` that becomes its result. They must not block.
+///
+/// ```no_run
+/// # let comm = rankweave::Comm::init(&Default::default())?;
+/// let writer = rankweave::Custom::new(
+///     || Ok(std::thread::spawn(|| std::fs::write("checkpoint", b"..."))),
+///     |thread| Ok(thread.is_finished()),
+/// );
+/// let mut written = rankweave::Group::scope(|group| Ok(group.custom(&comm, writer)))?;
+/// written.wait()?.join().unwrap().unwrap();
+/// # Ok::<(), rankweave::Error>(())
+/// ```
+pub struct Custom<'a, S> {
+    start: Box<dyn FnOnce() -> Result<S> + 'a>,
+    is_complete: Closure<'a, S, Result<bool>>,
+    cancel: Option<Closure<'a, S, ()>>,
+}
+
+impl<'a, S> Custom<'a, S> {
+    /// `start` is called when the group starts, and then `is_complete` until it says yes or fails.
+    pub fn new(
+        start: impl FnOnce() -> Result<S> + 'a,
+        is_complete: impl FnMut(&mut S) -> Result<bool> + 'a,
+    ) -> Self {
+        Self { start: Box::new(start), is_complete: Box::new(is_complete), cancel: None }
+    }
+
+    /// `cancel` is called once if the operation is cancelled or times out. Without it, cancelling
+    /// waits for the operation.
+    #[must_use]
+    pub fn on_cancel(self, cancel: impl FnMut(&mut S) + 'a) -> Self {
+        Self { cancel: Some(Box::new(cancel)), ..self }
+    }
+}
+
+impl<'a> Group<'a> {
+    /// Records an operation of the caller's. It may take as long as the timeout of `comm`.
+    pub fn custom<S: 'a>(
+        &mut self,
+        comm: &Comm,
+        Custom { start, mut is_complete, mut cancel }: Custom<'a, S>,
+    ) -> Pending<S> {
+        let (pending, timeout) = (Pending::empty(), comm.engine().setup().timeout);
+        let fill = pending.filler();
+        let work = Work::task(move |is_cancelled| async move {
+            let (mut state, began) = (call(start)?, Instant::now());
+            let outcome = progress::until_true(|| {
+                let reason = if call(|| is_complete(&mut state))? {
+                    return Ok(true);
+                } else if began.elapsed() > timeout {
+                    error!(
+                        Timeout,
+                        "timed out: a custom operation took over {}",
+                        humantime::format_duration(timeout)
+                    )
+                } else if is_cancelled.get() && cancel.is_some() {
+                    error!(Cancelled, "the custom operation was cancelled")
+                } else {
+                    return Ok(false);
+                };
+                call(|| {
+                    cancel.iter_mut().for_each(|cancel| cancel(&mut state));
+                    Err(reason)
+                })
+            });
+            let outcome = outcome.await;
+            fill(state);
+            outcome
+        });
+        self.record(pending, None, work)
+    }
+}
+
+impl<S> fmt::Debug for Custom<'_, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Custom").field("can_cancel", &self.cancel.is_some()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,295 @@
+//! Runs the operations of a group.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::fmt;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::pending::{Status, Ticket, check_may_wait};
+use super::{Hook, Operation, Task, Transfers, Work};
+use crate::comm::Comm;
+use crate::error::{Error, Result, error};
+use crate::transport::progress::{self, Pace, ThreadWork};
+use crate::transport::{Posted, Transfer};
+
+/// A group that has started. Dropping it cancels what has not ended, and waits for what cannot be
+/// cancelled any more.
+#[must_use = "dropping a flight cancels it"]
+pub struct Flight<'a>(Rc<Shared<'a>>);
+
+struct Shared<'a> {
+    /// Borrowed while it advances, which a custom operation's closure can observe.
+    running: RefCell<Running<'a>>,
+    is_cancelled: Rc<Cell<bool>>,
+}
+
+/// What every started operation has, whatever its work.
+struct Started<'a> {
+    ticket: Ticket<'a>,
+    connection: Option<u64>,
+}
+
+/// The transfers that one engine was given at once.
+struct Batch<'a> {
+    posted: Posted<'a>,
+    /// For each transfer, its operation.
+    owners: Vec<usize>,
+    operations: Vec<Option<Posting<'a>>>,
+    is_withdrawn: bool,
+    _comm: Comm,
+}
+
+struct Posting<'a> {
+    open: usize,
+    outcome: Result<()>,
+    after: Hook<'a>,
+    started: Started<'a>,
+}
+
+/// The operations on one connection.
+#[derive(Default)]
+struct Line<'a> {
+    waiting: VecDeque<Operation<'a>>,
+    open: usize,
+    is_fenced: bool,
+    has_failed: bool,
+}
+
+#[derive(Default)]
+struct Running<'a> {
+    batches: Vec<Batch<'a>>,
+    tasks: VecDeque<(Task<'a>, Started<'a>)>,
+    lines: FxHashMap<u64, Line<'a>>,
+    /// The operations that have not ended.
+    open: usize,
+    first_failure: Option<Error>,
+}
+
+impl<'a> Running<'a> {
+    fn end(&mut self, Started { ticket, connection }: Started<'a>, outcome: Result<()>) {
+        if let Some(line) = connection.and_then(|connection| self.lines.get_mut(&connection)) {
+            line.open -= 1;
+            line.has_failed |= outcome.is_err();
+        }
+        self.first_failure = self.first_failure.take().or_else(|| outcome.clone().err());
+        self.open -= 1;
+        ticket.end(outcome);
+    }
+
+    /// The operations whose turn on their connection has come.
+    fn due(&mut self, is_cancelled: bool) -> Vec<Operation<'a>> {
+        let mut due = Vec::new();
+        for line in self.lines.values_mut() {
+            let is_off = line.open == 0 && (is_cancelled || line.has_failed);
+            while let Some(is_fence) =
+                line.waiting.front().and_then(|next| next.turn).map(|turn| turn.is_fence)
+                && (is_off || line.open == 0 || !(is_fence || line.is_fenced))
+                && let Some(mut operation) = line.waiting.pop_front()
+            {
+                if is_off {
+                    operation.work = Work::Refused(error!(
+                        Cancelled,
+                        "the operation was cancelled, or one before it on its connection failed"
+                    ));
+                }
+                (line.open, line.is_fenced) = (line.open + 1, is_fence);
+                due.push(operation);
+            }
+        }
+        due
+    }
+
+    fn start(&mut self, operations: Vec<Operation<'a>>, is_cancelled: &Rc<Cell<bool>>) {
+        let mut engines: Vec<(Comm, Vec<Transfer<'a>>, Vec<Posting<'a>>)> = Vec::new();
+        for Operation { work, ticket, turn, .. } in operations {
+            let started = Started { ticket, connection: turn.map(|turn| turn.connection) };
+            match work {
+                Work::Refused(refusal) => self.end(started, Err(refusal)),
+                Work::Task(make) => self.tasks.push_back((make(is_cancelled.clone()), started)),
+                Work::Transfers(Transfers { comm, transfers, before, after }) => {
+                    if let Some(Err(failure)) = before.map(|before| before()) {
+                        self.end(started, Err(failure));
+                        continue;
+                    }
+                    let at = engines
+                        .iter()
+                        .position(|(other, ..)| other.engine().is(comm.engine()))
+                        .unwrap_or_else(|| {
+                            engines.push((comm, Vec::new(), Vec::new()));
+                            engines.len() - 1
+                        });
+                    engines[at].1.extend(transfers.into_iter().flatten());
+                    engines[at].2.push(Posting {
+                        open: transfers.iter().flatten().count(),
+                        outcome: Ok(()),
+                        after,
+                        started,
+                    });
+                }
+            }
+        }
+        for (comm, transfers, operations) in engines {
+            match comm.engine().post(&transfers) {
+                Ok(posted) => {
+                    let owners = operations
+                        .iter()
+                        .enumerate()
+                        .flat_map(|(index, operation)| std::iter::repeat_n(index, operation.open));
+                    let (owners, operations) = (owners.collect(), operations.into_iter().map(Some).collect());
+                    self.batches.push(Batch { posted, owners, operations, is_withdrawn: false, _comm: comm });
+                }
+                Err(failure) => operations
+                    .into_iter()
+                    .for_each(|operation| self.end(operation.started, Err(failure.clone()))),
+            }
+        }
+    }
+
+    /// Ends the operations whose transfers have. False once the batch has none left.
+    fn advance_batch(&mut self, batch: &mut Batch<'a>, is_cancelled: bool) -> bool {
+        if is_cancelled && !std::mem::replace(&mut batch.is_withdrawn, true) {
+            batch.posted.withdraw();
+        }
+        let has_ended = batch.posted.has_ended();
+        for (index, outcome) in batch.posted.take_ended() {
+            let is_last = |operation: &mut Posting<'a>| {
+                (operation.open, operation.outcome) =
+                    (operation.open - 1, operation.outcome.clone().and(outcome));
+                operation.open == 0
+            };
+            if let Some(Posting { outcome, after, started, .. }) =
+                batch.operations[batch.owners[index]].take_if(is_last)
+            {
+                self.end(started, outcome.and_then(|()| after.map_or(Ok(()), |after| after())));
+            }
+        }
+        !has_ended
+    }
+
+    fn advance(&mut self, is_cancelled: &Rc<Cell<bool>>) -> Pace {
+        let before = self.open;
+        let mut batches = std::mem::take(&mut self.batches);
+        batches.retain_mut(|batch| self.advance_batch(batch, is_cancelled.get()));
+        self.batches = batches;
+        let due = self.due(is_cancelled.get());
+        self.start(due, is_cancelled);
+        // Tasks are first polled in order, which is the order of their launches on all ranks.
+        for _ in 0..self.tasks.len() {
+            let Some((mut task, started)) = self.tasks.pop_front() else { break };
+            match progress::poll_once(&mut task) {
+                Some(outcome) => {
+                    drop(task);
+                    self.end(started, outcome);
+                }
+                None => self.tasks.push_back((task, started)),
+            }
+        }
+        if self.open < before { Pace::Moved } else { Pace::Idle }
+    }
+
+    fn outcome(&self) -> Option<Result<()>> {
+        let is_idle = self.batches.is_empty()
+            && self.tasks.is_empty()
+            && self.lines.values().all(|line| line.waiting.is_empty());
+        is_idle.then(|| self.first_failure.clone().map_or(Ok(()), Err))
+    }
+}
+
+impl ThreadWork for Shared<'_> {
+    fn advance(&self) -> Pace {
+        self.running.try_borrow_mut().map_or(Pace::Idle, |mut running| running.advance(&self.is_cancelled))
+    }
+}
+
+impl<'a> Flight<'a> {
+    fn start(operations: Vec<Operation<'a>>) -> Self {
+        let (mut running, is_cancelled) =
+            (Running { open: operations.len(), ..Running::default() }, Rc::default());
+        let mut free = Vec::with_capacity(operations.len());
+        for operation in operations {
+            operation.ticket.start();
+            match operation.turn {
+                Some(turn) => running.lines.entry(turn.connection).or_default().waiting.push_back(operation),
+                None => free.push(operation),
+            }
+        }
+        free.extend(running.due(false));
+        running.start(free, &is_cancelled);
+        let flight = Self(Rc::new(Shared { running: running.into(), is_cancelled }));
+        flight.0.advance();
+        progress::send_replies();
+        flight
+    }
+
+    pub(super) fn scope<R>(operations: Vec<Operation<'a>>, meanwhile: impl FnOnce(&Self) -> R) -> Result<R> {
+        let flight = Self::start(operations);
+        let result = progress::alongside(&*flight.0, || meanwhile(&flight));
+        progress::wait_for(|| flight.look()).map(|()| result)
+    }
+
+    fn look(&self) -> Option<Result<()>> {
+        self.0.advance();
+        self.0.running.try_borrow().ok()?.outcome()
+    }
+
+    /// Advances all outstanding work, and says how the group stands. Once it has ended, that is how
+    /// its first failure does.
+    pub fn test(&self) -> Status {
+        progress::advance_once();
+        self.look().as_ref().map_or(Status::InProgress, Status::of)
+    }
+
+    /// Waits until all operations have ended, and returns the first failure.
+    pub fn wait(&self) -> Result<()> {
+        self.look().unwrap_or_else(|| check_may_wait().and_then(|()| progress::wait_for(|| self.look())))
+    }
+
+    /// Waits for no longer than `limit`. If that runs out it returns [`Status::Timeout`], and the
+    /// group goes on.
+    pub fn wait_timeout(&self, limit: Duration) -> Status {
+        let start = Instant::now();
+        progress::wait_for(|| {
+            self.look()
+                .as_ref()
+                .map(Status::of)
+                .or_else(|| (start.elapsed() >= limit).then_some(Status::Timeout))
+        })
+    }
+
+    /// Cancels what can be cancelled, waits for the rest, and says how the group has ended.
+    ///
+    /// A transfer that has been matched runs to its end, and so does a prepared exchange. A collective
+    /// operation can be cancelled until all ranks have started it; it is then cancelled on all.
+    pub fn cancel(&self) -> Status {
+        self.0.is_cancelled.set(true);
+        Status::of(&self.wait())
+    }
+}
+
+impl Flight<'static> {
+    pub(super) fn launch(operations: Vec<Operation<'static>>) -> Self {
+        let flight = Self::start(operations);
+        progress::register_on_thread(Rc::downgrade(&flight.0) as _);
+        flight
+    }
+}
+
+impl Drop for Flight<'_> {
+    fn drop(&mut self) {
+        self.0.is_cancelled.set(true);
+        // A flight that one of its own closures drops is kept by the wait that is advancing it.
+        if self.0.running.try_borrow().is_ok_and(|running| running.outcome().is_none()) {
+            let _ = progress::wait_for(|| self.look());
+        }
+    }
+}
+
+impl fmt::Debug for Flight<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let open = self.0.running.try_borrow().map(|running| running.open).ok();
+        f.debug_struct("Flight").field("open", &open).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,124 @@
+//! Serves puts and gets on memory that this rank has exposed, for peers that cannot map it.
+//!
+//! The peer asks for an [`Access`], and this rank posts the other half of its transfer. A put is
+//! answered with an empty message once it has landed.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::engine::{Engine, State};
+use super::ipc::{Keep, Shared};
+use super::record::Record;
+use super::{Direction, Id, Key, Route, Transfer};
+use crate::device::{Allocation, Region};
+use crate::error::{Result, error};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Access {
+    pub window: u64,
+    pub bytes: std::ops::Range<usize>,
+    pub is_put: bool,
+    /// Of this access alone.
+    pub key: Key,
+    pub via: Option<Route>,
+}
+
+/// A transfer, and the memory that it uses.
+type Service = (Transfer<'static>, Option<Arc<Allocation>>);
+
+#[derive(Default)]
+pub(super) struct Windows {
+    /// By peer and number. Memory stays until the peer lets go of it, whatever its owner does.
+    exposed: FxHashMap<(usize, u64), Arc<Allocation>>,
+    due: Vec<Service>,
+    /// By batch.
+    serving: FxHashMap<Id, Vec<Service>>,
+}
+
+impl Windows {
+    pub fn on_access(
+        &mut self,
+        peer: usize,
+        Access { window, bytes, is_put, key, via }: Access,
+    ) -> Result<()> {
+        let memory = self
+            .exposed
+            .get(&(peer, window))
+            .filter(|memory| bytes.start <= bytes.end && bytes.end <= memory.len());
+        let memory =
+            memory.ok_or_else(|| error!(Internal, "rank {peer} asked for memory that it was not given"))?;
+        // SAFETY: the service keeps the memory until its transfer has ended.
+        let region = unsafe { memory.region().bytes(bytes).unbound() };
+        let direction = if is_put { Direction::Receive } else { Direction::Send };
+        self.due.push((Transfer { direction, peer, key, region, unit: 1, via }, Some(memory.clone())));
+        Ok(())
+    }
+
+    pub fn on_let_go(&mut self, peer: usize, window: u64) {
+        self.exposed.remove(&(peer, window));
+    }
+}
+
+impl State {
+    /// Answers the puts that have landed, and posts what has been asked for.
+    pub(super) fn serve(&mut self) {
+        let Windows { due, serving, .. } = &mut self.windows;
+        serving.retain(|first, services| {
+            let batch = self.tables.batches.get_mut(first).expect("a batch lasts while it is served");
+            for (index, outcome) in batch.ended.drain(..) {
+                let (transfer, memory) = &mut services[index];
+                if transfer.direction == Direction::Receive && outcome.is_ok() {
+                    due.push((
+                        Transfer { direction: Direction::Send, region: Region::of(&[]), ..*transfer },
+                        None,
+                    ));
+                }
+                *memory = None;
+            }
+            batch.open > 0 || self.tables.batches.remove(first).is_none()
+        });
+        if !due.is_empty() {
+            let services = std::mem::take(due);
+            let first = self.post(&services.iter().map(|(transfer, _)| *transfer).collect::<Vec<_>>());
+            self.windows.serving.insert(first, services);
+        }
+    }
+}
+
+impl Engine {
+    /// Lets `peer` reach `memory` as `window`. Returns how it can map it, if it can.
+    pub fn expose(&self, peer: usize, window: u64, memory: &Arc<Allocation>) -> Result<Option<Shared>> {
+        let mut state = self.usable_state()?;
+        state.windows.exposed.insert((peer, window), memory.clone());
+        let is_near = self.setup().can_map(peer, memory.region().on_device());
+        Ok(is_near.then(|| state.ipc.lend(peer, memory.region())).flatten())
+    }
+
+    /// What `peer` has exposed, if this rank can address it. The second result keeps it valid.
+    pub fn reach(
+        &self,
+        peer: usize,
+        window: u64,
+        shared: Option<&Shared>,
+    ) -> Result<Option<(Region<'static>, Keep)>> {
+        let mut state = self.usable_state()?;
+        if peer != self.setup().rank {
+            return shared.map(|shared| state.ipc.borrow(peer, shared)).transpose();
+        }
+        let own = state.windows.exposed.get(&(peer, window));
+        // SAFETY: see above.
+        Ok(own.map(|memory| (unsafe { memory.region().unbound() }, memory.clone() as _)))
+    }
+
+    /// Asks `peer` for the other half of a transfer. The request leaves with the next post.
+    pub fn request(&self, peer: usize, access: Access) -> Result<()> {
+        self.usable_state().map(|mut state| state.control.push(peer, Record::Access(access)))
+    }
+
+    /// Tells `peer` that this rank is done with `window`.
+    pub fn let_go(&self, peer: usize, window: u64) {
+        self.state().control.push(peer, Record::LetGo(window));
+    }
+}

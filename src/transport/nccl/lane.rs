@@ -1,0 +1,97 @@
+//! An NCCL communicator for collective calls alone.
+//!
+//! All ranks make those in the same order, so they can be launched at once, with no order to agree on.
+
+use parking_lot::Mutex;
+
+use super::api::{NcclComm, UniqueId};
+use crate::device::{Allocation, Device, Region, Space, Stream};
+use crate::element::Fold;
+use crate::error::{Result, error};
+use crate::transport::{Direction, Engine};
+
+pub(crate) struct Lane {
+    /// `None` once aborted.
+    comm: Mutex<Option<NcclComm>>,
+    device: Device,
+}
+
+impl Lane {
+    /// Blocks until all `size` ranks have called it.
+    pub fn new(device: &Device, id: UniqueId, rank: usize, size: usize) -> Result<Self> {
+        device.bind()?;
+        Ok(Self { comm: Mutex::new(Some(NcclComm::new(id, rank, size)?)), device: device.clone() })
+    }
+
+    fn with<T>(&self, call: impl FnOnce(&mut NcclComm) -> Result<T>) -> Result<T> {
+        self.device.bind()?;
+        call(self.comm.lock().as_mut().ok_or_else(|| error!(Internal, "NCCL has been stopped"))?)
+    }
+
+    /// # Safety
+    /// As for [`NcclComm::exchange`].
+    pub(in crate::transport) unsafe fn exchange<'a>(
+        &self,
+        stream: &mut Stream,
+        pieces: impl IntoIterator<Item = (Direction, usize, Region<'a>)>,
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        self.with(|comm| unsafe { comm.exchange(stream, pieces) })
+    }
+
+    /// Whether the work on `stream` has run.
+    pub(in crate::transport) fn has_passed(&self, stream: &mut Stream) -> Result<bool> {
+        Ok(stream.is_idle()? || self.with(NcclComm::check).map(|()| false)?)
+    }
+
+    /// Stops whatever is in flight.
+    pub(in crate::transport) fn abort(&self) {
+        *self.comm.lock() = None;
+    }
+
+    /// Launches, and returns when nothing is in flight any more. The future must not be dropped.
+    async fn run(
+        &self,
+        engine: &Engine,
+        stream: &mut Stream,
+        launch: impl FnOnce(&mut NcclComm, &mut Stream) -> Result<()>,
+    ) -> Result<()> {
+        let outcome = match self.with(|comm| launch(comm, stream)) {
+            Ok(()) => engine.until(|| self.has_passed(stream)).await,
+            Err(failure) => Err(engine.fail(failure)),
+        };
+        outcome.inspect_err(|_| {
+            self.abort();
+            // A device that has failed has also stopped.
+            let _ = stream.synchronize();
+        })
+    }
+
+    /// Moves one byte each way that is named.
+    pub(in crate::transport) async fn connect(
+        &self,
+        engine: &Engine,
+        stream: &mut Stream,
+        ways: impl ExactSizeIterator<Item = (Direction, usize)>,
+    ) -> Result<()> {
+        let bytes = Allocation::new(&self.device, Space::Device, ways.len())?;
+        let pieces = ways
+            .enumerate()
+            .map(|(at, (direction, peer))| (direction, peer, bytes.region().bytes(at..at + 1)));
+        // SAFETY: the bytes outlive the run, and the peers name the same ways.
+        self.run(engine, stream, |comm, stream| unsafe { comm.exchange(stream, pieces) }).await
+    }
+
+    /// Reduces contiguous device memory in place, on `root` or else on all ranks.
+    pub async fn reduce(
+        &self,
+        engine: &Engine,
+        data: Region<'_>,
+        fold: Fold,
+        root: Option<usize>,
+    ) -> Result<()> {
+        let mut stream = self.device.urgent_stream()?;
+        // SAFETY: the data outlives the run.
+        self.run(engine, &mut stream, |comm, stream| unsafe { comm.reduce(stream, data, fold, root) }).await
+    }
+}
