@@ -10,11 +10,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::engine::Engine;
 use super::patience::Patience;
 use super::{Counters, Key, Tag, progress};
-use crate::device::{Board, BoardName, Copies, Region, read_private};
+use crate::device::{Board, BoardName, Region, read_private};
 use crate::error::{Result, error};
 
-/// A rank's board has a line for each rank, with these words.
-const LINE: usize = 128;
+/// A rank's board has a seat for each rank: these words, and then room for a small piece.
+const SEAT: usize = WORDS + MOST_SEATED;
+const WORDS: usize = 128;
+/// Up to this size, two copies cost less than the system call that reads a peer's memory.
+const MOST_SEATED: usize = 8 << 10;
 const SHOWN: usize = 0;
 const ADDRESS: usize = 1;
 const LEN: usize = 2;
@@ -42,7 +45,7 @@ impl Meeting {
     pub const MOST_RANKS: usize = 64;
 
     pub fn board(ranks: usize) -> Result<(Board, BoardName)> {
-        Board::new(ranks * LINE)
+        Board::new(ranks * SEAT)
     }
 
     pub fn new(own: Board, names: &[BoardName], members: Vec<usize>, me: usize) -> Result<Self> {
@@ -54,7 +57,11 @@ impl Meeting {
     }
 
     fn word(&self, from: usize, to: usize, word: usize) -> &AtomicU64 {
-        self.boards[to].0.word(from * LINE + 8 * word)
+        self.boards[to].0.word(from * SEAT + 8 * word)
+    }
+
+    fn room(&self, from: usize, to: usize, len: usize) -> Region<'_> {
+        self.boards[to].0.region(from * SEAT + WORDS..from * SEAT + WORDS + len)
     }
 
     fn peers(&self) -> impl Iterator<Item = usize> {
@@ -88,6 +95,10 @@ impl Meeting {
         let ([sends, receives], unit) = pieces.map_or(([&[][..]; 2], 0), |pieces| (pieces, unit as u64));
         for peer in self.peers() {
             let piece = piece_of(sends, peer);
+            if piece.len() <= MOST_SEATED {
+                // SAFETY: the piece is contiguous host memory, and the peer's last verdict freed the room.
+                unsafe { piece.copy_on_host(self.room(me, peer, piece.len())) };
+            }
             for (word, value) in [(ADDRESS, piece.address() as u64), (LEN, piece.len() as u64), (UNIT, unit)]
             {
                 self.word(me, peer, word).store(value, Relaxed);
@@ -97,7 +108,7 @@ impl Meeting {
         let own = [sends, receives].map(|pieces| piece_of(pieces, me));
         if own[0].len() == own[1].len() {
             // SAFETY: both are host memory that this call has borrowed.
-            unsafe { Copies::one(own[0], own[1]).replay_on_host() };
+            unsafe { own[0].copy_on_host(own[1]) };
         }
         let told = |peer, word| self.word(peer, me, word).load(Acquire);
         if unit == 0
@@ -109,10 +120,12 @@ impl Meeting {
         let fits = own[0].len() == own[1].len()
             && self.peers().all(|peer| told(peer, LEN) == piece_of(receives, peer).len() as u64);
         for peer in self.peers().filter(|_| fits) {
+            let piece = piece_of(receives, peer);
             // SAFETY: the piece is contiguous host memory that this call has borrowed exclusively.
-            unsafe {
-                read_private(self.boards[peer].1, told(peer, ADDRESS) as usize, piece_of(receives, peer))
-            }?;
+            match piece.len() {
+                len @ ..=MOST_SEATED => unsafe { self.room(peer, me, len).copy_on_host(piece) },
+                _ => unsafe { read_private(self.boards[peer].1, told(peer, ADDRESS) as usize, piece) }?,
+            }
             if told(peer, SHOWN) != call {
                 return Err(error!(Timeout, "rank {} gave up on an all_to_allv", self.members[peer]));
             }
