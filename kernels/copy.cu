@@ -52,6 +52,16 @@ __device__ void copy_rectangle(const Piece& piece) {
     }
 }
 
+__device__ void copy_piece(const Piece piece) {
+    const u64 odd = piece.rows == 1 ? piece.from ^ piece.to
+                                    : piece.from | piece.to | piece.width | piece.from_pitch | piece.to_pitch;
+    if (odd % 16 == 0) copy_rectangle<Bytes16>(piece);
+    else if (odd % 8 == 0) copy_rectangle<u64>(piece);
+    else if (odd % 4 == 0) copy_rectangle<unsigned>(piece);
+    else if (odd % 2 == 0) copy_rectangle<unsigned short>(piece);
+    else copy_rectangle<unsigned char>(piece);
+}
+
 // One block for each piece.
 extern "C" __global__ void copy_pieces(const Piece* pieces) {
     // The table is in host memory, so only a few threads cross the bus for it.
@@ -60,14 +70,21 @@ extern "C" __global__ void copy_pieces(const Piece* pieces) {
         ((u64*)&shared)[threadIdx.x] = ((const u64*)(pieces + blockIdx.x))[threadIdx.x];
     }
     __syncthreads();
-    const Piece piece = shared;
-    const u64 odd = piece.rows == 1 ? piece.from ^ piece.to
-                                    : piece.from | piece.to | piece.width | piece.from_pitch | piece.to_pitch;
-    if (odd % 16 == 0) copy_rectangle<Bytes16>(piece);
-    else if (odd % 8 == 0) copy_rectangle<u64>(piece);
-    else if (odd % 4 == 0) copy_rectangle<unsigned>(piece);
-    else if (odd % 2 == 0) copy_rectangle<unsigned short>(piece);
-    else copy_rectangle<unsigned char>(piece);
+    copy_piece(shared);
+}
+
+// The same with a table in device memory. The block that finishes last writes `launch` to `flag`,
+// in host memory, and leaves `finished` at 0 again.
+extern "C" __global__ void copy_pieces_and_tell(const Piece* pieces, unsigned* finished, volatile u64* flag, u64 launch) {
+    copy_piece(pieces[blockIdx.x]);
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        if (atomicInc(finished, gridDim.x - 1) == gridDim.x - 1) {
+            __threadfence();
+            *flag = launch;
+        }
+    }
 }
 
 template <typename Word>

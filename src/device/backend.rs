@@ -52,6 +52,17 @@ pub(crate) trait RawQueue: Send {
     /// Runs a batch of copies that do not depend on each other. Returns the launches it took.
     unsafe fn copy(&mut self, copies: &[Copy<'_>]) -> Result<usize>;
 
+    /// As [`copy`](Self::copy), for a batch that is likely to come again.
+    unsafe fn replay(&mut self, copies: &[Copy<'_>]) -> Result<usize> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.copy(copies) }
+    }
+
+    /// As [`is_idle`](Self::is_idle), when the latest work is a [`replay`](Self::replay).
+    fn has_replayed(&mut self) -> Result<bool> {
+        self.is_idle()
+    }
+
     unsafe fn zero(&mut self, region: Region<'_>) -> Result<()>;
 
     unsafe fn gather(&mut self, gather: &Gather<'_>) -> Result<()>;

@@ -86,7 +86,11 @@ impl Stream {
     /// As for [`start_copies`](Self::start_copies).
     pub(crate) unsafe fn replay(&mut self, copies: &Copies<'_>) -> Result<usize> {
         // SAFETY: passed on to the caller.
-        unsafe { self.raw().copy(&copies.0) }
+        unsafe { self.raw().replay(&copies.0) }
+    }
+
+    pub(crate) fn has_replayed(&mut self) -> Result<bool> {
+        self.raw().has_replayed()
     }
 
     pub(crate) fn record(&mut self) -> Result<Event> {

@@ -120,7 +120,7 @@ pub(crate) fn advance_once() {
 
 /// How often to look at shared memory before a wait begins in earnest.
 pub(crate) fn quick_looks() -> u32 {
-    if OVERSUBSCRIBED.load(Ordering::Relaxed) { 0 } else { Backoff::SPINS }
+    if OVERSUBSCRIBED.load(Ordering::Relaxed) { 0 } else { 10 * Backoff::SPINS }
 }
 
 /// Gives the core away by degrees while nothing happens.

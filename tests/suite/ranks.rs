@@ -85,6 +85,10 @@ pub fn on_bare_ranks(ranks: usize, body: impl FnOnce()) {
         }
         None => {
             body();
+            let mut is_finalised = 0;
+            // SAFETY: it is valid at any time.
+            unsafe { rankweave::mpi::ffi::MPI_Finalized(&mut is_finalised) };
+            assert_eq!(is_finalised, 1, "a communicator has been leaked or poisoned");
             println!("{FINISHED}");
         }
     }

@@ -19,6 +19,7 @@ pub(super) type Function = Raw<CUfunc_st>;
 
 pub(super) struct Kernels {
     pub copy_pieces: Function,
+    pub copy_pieces_and_tell: Function,
     pub gather: Function,
     pub scale: Function,
     pub fold: Function,
@@ -81,6 +82,7 @@ impl Kernels {
         };
         Ok(Self {
             copy_pieces: function(c"copy_pieces")?,
+            copy_pieces_and_tell: function(c"copy_pieces_and_tell")?,
             gather: function(c"gather")?,
             scale: function(c"scale")?,
             fold: function(c"fold")?,

@@ -7,6 +7,7 @@ mod blas;
 mod kernels;
 mod memory;
 mod queue;
+mod replay;
 
 use std::ffi::{CStr, c_char};
 use std::sync::Arc;

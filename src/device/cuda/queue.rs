@@ -13,6 +13,7 @@ use num_complex::Complex64;
 use super::blas::Blas;
 use super::kernels::{Function, Kernels};
 use super::memory::Table;
+use super::replay::Replay;
 use super::{Context, Raw, check, cu};
 use crate::device::backend::{Gather, LocalGemm, RawEvent, RawQueue};
 use crate::device::region::{Copy, Place, Region};
@@ -23,7 +24,7 @@ const THREADS: u32 = 256;
 /// Enough blocks to fill any GPU several times over.
 const BLOCKS: usize = 4096;
 /// A block is not worth starting for less.
-const SMALLEST_PIECE: usize = 32 << 10;
+const SMALLEST_PIECE: usize = 16 << 10;
 /// Across the bus, a copy engine beats the kernel from this size on, launch included.
 const ENGINE_BYTES: usize = 256 << 10;
 /// The copy engines are slow on rows shorter than this.
@@ -65,6 +66,9 @@ pub(super) struct CudaQueue {
     pieces: Vec<Piece>,
     /// Tables of pieces, oldest first, each with an event after the last kernel that read it.
     tables: VecDeque<(Table, CudaEvent)>,
+    replay: Option<Replay>,
+    /// How often the latest replay has been looked at, if its kernel is going to tell the host.
+    looks: Option<u32>,
     kernels: Arc<Kernels>,
     context: Arc<Context>,
 }
@@ -84,6 +88,8 @@ impl CudaQueue {
             blas: None,
             pieces: Vec::new(),
             tables: VecDeque::new(),
+            replay: None,
+            looks: None,
             kernels: kernels.clone(),
             context: context.clone(),
         })
@@ -181,6 +187,11 @@ fn argument<T>(value: &T) -> *const c_void {
     std::ptr::from_ref(value).cast()
 }
 
+fn piece_size(copies: &[Copy<'_>]) -> usize {
+    let total: usize = copies.iter().map(|copy| copy.to.len()).sum();
+    (total / BLOCKS).clamp(SMALLEST_PIECE, 1 << 30).next_multiple_of(4096)
+}
+
 /// The blocks for a kernel that strides over `bytes` bytes.
 fn blocks_for(bytes: usize) -> usize {
     bytes.div_ceil(16 * THREADS as usize).clamp(1, BLOCKS)
@@ -201,8 +212,7 @@ impl RawQueue for CudaQueue {
                 || suits_engine && (copies.len() == 1 || crosses_bus && to.len() >= ENGINE_BYTES)
         };
         self.context.bind()?;
-        let total: usize = copies.iter().map(|copy| copy.to.len()).sum();
-        let size = (total / BLOCKS).clamp(SMALLEST_PIECE, 1 << 30).next_multiple_of(4096);
+        let size = piece_size(copies);
         let mut launches = 0;
         self.pieces.clear();
         for copy in copies {
@@ -218,6 +228,40 @@ impl RawQueue for CudaQueue {
             launches += 1;
         }
         Ok(launches)
+    }
+
+    unsafe fn replay(&mut self, copies: &[Copy<'_>]) -> Result<usize> {
+        let size = piece_size(copies);
+        self.pieces.clear();
+        copies.iter().for_each(|copy| Piece::cut(copy, size, &mut self.pieces));
+        let table: &[u8] = bytemuck::cast_slice(&self.pieces);
+        // The kernel's fences make its writes visible on this GPU, and no further.
+        let suits = copies.iter().all(|copy| copy.from.on_device() && copy.to.on_device());
+        self.looks = (suits && (1..=Replay::MOST_BYTES).contains(&table.len())).then_some(0);
+        if self.looks.is_none() {
+            return unsafe { self.copy(copies) };
+        }
+        self.context.bind()?;
+        let replay = match &mut self.replay {
+            Some(replay) => replay,
+            unset => unset.insert(Replay::new(&self.context)?),
+        };
+        let values = replay.next(table, self.stream.0)?;
+        unsafe {
+            self.launch(
+                &self.kernels.copy_pieces_and_tell,
+                self.pieces.len(),
+                &mut values.each_ref().map(argument),
+            )
+        }
+        .map(|()| 1)
+    }
+
+    fn has_replayed(&mut self) -> Result<bool> {
+        let (Some(looks), Some(replay)) = (&mut self.looks, &self.replay) else { return self.is_idle() };
+        *looks = looks.wrapping_add(1);
+        // A kernel that has failed tells nothing, so the driver is asked now and then.
+        Ok(replay.has_run() || looks.is_multiple_of(1024) && self.is_idle()?)
     }
 
     unsafe fn zero(&mut self, region: Region<'_>) -> Result<()> {

@@ -201,7 +201,7 @@ impl Prepared<'_> {
                 let launches = unsafe { stream.replay(copies) }?;
                 self.engine.state().report.launched(launches);
             }
-            if *stage == Stage::Launched && stream.is_idle()? {
+            if *stage == Stage::Launched && stream.has_replayed()? {
                 *stage = Stage::Done;
                 needed.iter().try_for_each(|&link| links[link].served(run))?;
             }

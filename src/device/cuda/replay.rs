@@ -1,0 +1,70 @@
+//! A batch of copies that is launched again and again.
+//!
+//! For small copies the launch is all that counts. So their table stays on the device, and the kernel
+//! itself tells the host that it has run, which is sooner than the driver would.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use cudarc::driver::sys::CUstream;
+
+use super::memory::{DeviceMemory, Table};
+use super::{Context, cu};
+use crate::device::backend::Memory;
+use crate::error::Result;
+
+/// The table lies behind the counter of finished blocks.
+const COUNTER_BYTES: usize = 256;
+
+pub(super) struct Replay {
+    /// What the device's table holds.
+    uploaded: Vec<u8>,
+    device: DeviceMemory,
+    /// The number of the latest launch that has run.
+    flag: Table,
+    launches: u64,
+}
+
+impl Replay {
+    pub const MOST_BYTES: usize = 512 << 10;
+
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let (device, flag) =
+            (DeviceMemory::allocate(context, COUNTER_BYTES + Self::MOST_BYTES)?, Table::new(context, 8)?);
+        let replay = Self { uploaded: Vec::new(), device, flag, launches: 0 };
+        replay.flag().store(0, Ordering::Relaxed);
+        Ok(replay)
+    }
+
+    fn flag(&self) -> &AtomicU64 {
+        // SAFETY: it is aligned, and the kernel writes it whole.
+        unsafe { &*self.flag.start.0.cast() }
+    }
+
+    /// The arguments of `copy_pieces_and_tell` for the next launch on `stream`, with this table.
+    pub fn next(&mut self, table: &[u8], stream: CUstream) -> Result<[usize; 4]> {
+        assert!(table.len() <= Self::MOST_BYTES);
+        let counter = self.device.address();
+        if self.uploaded != table {
+            self.uploaded.clear();
+            // SAFETY: both fit. The driver has taken its own copy of pageable memory when it returns.
+            unsafe {
+                cu!(cuMemsetD8Async(counter as u64, 0, COUNTER_BYTES, stream))?;
+                cu!(cuMemcpyHtoDAsync_v2(
+                    (counter + COUNTER_BYTES) as u64,
+                    table.as_ptr().cast(),
+                    table.len(),
+                    stream
+                ))?;
+            }
+            self.uploaded.extend_from_slice(table);
+        }
+        self.launches += 1;
+        Ok([counter + COUNTER_BYTES, counter, self.flag.start.0 as usize, self.launches as usize])
+    }
+
+    /// Whether the latest launch has run.
+    pub fn has_run(&self) -> bool {
+        self.flag().load(Ordering::Acquire) == self.launches
+    }
+}
