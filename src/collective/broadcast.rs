@@ -1,12 +1,13 @@
 //! Broadcast and all_gather.
 
 use super::Parts;
+use super::native::delegate;
 use super::pieces::{check_sizes, exchange};
 use crate::comm::Comm;
 use crate::device::{Region, View, ViewMut};
 use crate::element::Element;
 use crate::error::Result;
-use crate::transport::{Key, progress};
+use crate::transport::{Key, Native, progress};
 
 /// Copies `data` from `root` to the other ranks, who have agreed on both.
 ///
@@ -34,9 +35,13 @@ pub(crate) async fn broadcast(comm: &Comm, key: Key, root: usize, data: Region<'
     comm.engine().transfer(&sends).await
 }
 
+fn broadcast_call(root: usize, data: Region<'_>) -> String {
+    format!("broadcast({} bytes from rank {root})", data.len())
+}
+
 /// As [`broadcast`], for arguments that have yet to be checked.
 pub(crate) async fn checked_broadcast(comm: &Comm, key: Key, root: usize, data: Region<'_>) -> Result<()> {
-    let call = format!("broadcast({} bytes from rank {root})", data.len());
+    let call = broadcast_call(root, data);
     comm.confirm(key, &call, comm.check_rank("root", root).and(comm.device().check_owns(data))).await?;
     comm.or_poison(broadcast(comm, key, root, data).await)
 }
@@ -61,7 +66,16 @@ pub(crate) async fn all_gather(
 impl Comm {
     /// Copies `data` from `root` to all other ranks. Every rank must call it, with as many elements.
     pub fn broadcast<'a, T: Element>(&self, root: usize, data: impl Into<ViewMut<'a, T>>) -> Result<()> {
-        progress::block_on(checked_broadcast(self, self.next_key(), root, data.into().region()))
+        let data = data.into().region();
+        if delegate(
+            self,
+            &broadcast_call(root, data),
+            Native::Broadcast(root),
+            (root < self.size()).then_some([data; 2]),
+        )? {
+            return Ok(());
+        }
+        progress::block_on(checked_broadcast(self, self.next_key(), root, data))
     }
 
     /// Lays every rank's `send`, all of one length, end to end in `recv` on all ranks.
@@ -71,6 +85,11 @@ impl Comm {
         recv: impl Into<ViewMut<'a, T>>,
     ) -> Result<()> {
         let (send, recv) = (send.into().region(), recv.into().region());
+        let (call, fits) =
+            (format!("all_gather({} bytes)", send.len()), recv.len() == send.len() * self.size());
+        if delegate(self, &call, Native::AllGather, fits.then_some([send, recv]))? {
+            return Ok(());
+        }
         progress::block_on(all_gather(self, self.next_key(), size_of::<T>(), send, recv, None))
     }
 

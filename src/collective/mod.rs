@@ -4,6 +4,7 @@
 pub(crate) mod all_to_allv;
 mod broadcast;
 mod exchange;
+mod native;
 mod parts;
 mod pieces;
 pub(crate) mod reduce;

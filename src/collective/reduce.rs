@@ -6,17 +6,16 @@
 use std::any::type_name;
 
 use super::Parts;
+use super::native::delegate;
 use super::pieces::{Pieces, check_sizes, exchange};
-use crate::comm::{Ballot, Comm};
+use crate::comm::Comm;
 use crate::device::{Allocation, Copies, Region, Space, View, ViewMut};
 use crate::element::{Fold, Reducible, Reduction};
 use crate::error::{Result, ensure};
-use crate::transport::{Key, progress};
+use crate::transport::{Key, Native, progress};
 
 /// A smaller share is not worth its messages, so small data is combined by fewer ranks.
 const LEAST_SHARE: usize = 16 << 10;
-/// Below this size, MPI's trees beat an exchange of shares.
-const LEAST_OWN: usize = 128 << 10;
 
 /// A reduction of elements of one type.
 #[derive(Clone, Copy)]
@@ -40,18 +39,14 @@ impl Combine {
         Ok(())
     }
 
-    /// Agrees on a reduction in place. Returns whether all ranks have their data on a device.
-    async fn agree(self, comm: &Comm, key: Key, root: Option<usize>, data: Region<'_>) -> Result<bool> {
+    fn call(self, root: Option<usize>, data: Region<'_>) -> String {
         let to = root.map_or("all".into(), |root| format!("rank {root}"));
-        let call =
-            format!("reduce({:?} of {} {} to {to})", self.fold.reduction, data.len() / self.size, self.name);
-        let checked =
-            self.check().and(comm.check_rank("root", root.unwrap_or(0))).and(comm.device().check_owns(data));
-        let ballot = checked.and_then(|()| {
-            ensure!(data.is_contiguous(), "the data of a reduction cannot have gaps");
-            Ok(Ballot { least: data.on_device().into(), ..Ballot::default() })
-        });
-        Ok(comm.vote(key, &call, ballot).await?.least == 1)
+        format!("reduce({:?} of {} {} to {to})", self.fold.reduction, data.len() / self.size, self.name)
+    }
+
+    fn check_in_place(self, comm: &Comm, root: Option<usize>, data: Region<'_>) -> Result<()> {
+        ensure!(data.is_contiguous(), "the data of a reduction cannot have gaps");
+        self.check().and(comm.check_rank("root", root.unwrap_or(0))).and(comm.device().check_owns(data))
     }
 
     /// Room for a share of `len` bytes from each rank.
@@ -86,11 +81,14 @@ impl Combine {
         comm.or_poison(combined.await)
     }
 
-    async fn by_shares(self, comm: &Comm, key: Key, root: Option<usize>, data: Region<'_>) -> Result<()> {
+    /// Reduces in place, on `root` or else on all ranks.
+    pub async fn reduce(self, comm: &Comm, key: Key, root: Option<usize>, data: Region<'_>) -> Result<()> {
         let each = data.len().div_ceil(comm.size()).max(LEAST_SHARE).next_multiple_of(256);
         let share = |rank: usize| data.bytes(data.len().min(rank * each)..data.len().min((rank + 1) * each));
+        let room =
+            self.check_in_place(comm, root, data).and_then(|()| Self::room(comm, share(comm.rank()).len()));
+        let room = comm.confirm(key, &self.call(root, data), room).await?;
         let shares: Pieces<'_> = (0..data.len().div_ceil(each)).map(|rank| (rank, share(rank))).collect();
-        let room = comm.confirm(key, "reduce", Self::room(comm, share(comm.rank()).len())).await?;
         self.scatter(comm, key, &shares, &room, None).await?;
         let wants = |rank: usize| root.is_none_or(|root| root == rank);
         let combined = Self::rows(comm, &room)[0].1;
@@ -98,26 +96,13 @@ impl Combine {
         exchange(comm, key, &sends, &if wants(comm.rank()) { shares } else { Vec::new() }).await
     }
 
-    /// Reduces in place, on `root` or else on all ranks. It may run beside other collective calls,
-    /// which MPI's and NCCL's own could only if all ranks started them in the same order.
-    pub async fn reduce(self, comm: &Comm, key: Key, root: Option<usize>, data: Region<'_>) -> Result<()> {
-        self.agree(comm, key, root, data).await?;
-        self.by_shares(comm, key, root, data).await
-    }
-
     /// As [`reduce`](Self::reduce), blocking, by the best means.
     fn reduce_now(self, comm: &Comm, root: Option<usize>, data: Region<'_>) -> Result<()> {
-        let key = comm.next_key();
-        let on_devices = progress::block_on(self.agree(comm, key, root, data))?;
-        if data.is_empty() || comm.size() == 1 {
-            Ok(())
-        } else if on_devices && let Some(lane) = comm.lane()? {
-            progress::block_on(lane.reduce(comm.engine(), data, self.fold, root))
-        } else if data.len() >= LEAST_OWN && (on_devices || comm.device().is_cpu() && comm.is_all_ipc()) {
-            progress::block_on(self.by_shares(comm, key, root, data))
-        } else {
-            comm.or_poison(progress::block_on(comm.mpi().reduce(comm.engine(), data, self.fold, root)))
+        let buffers = self.check_in_place(comm, root, data).ok().map(|()| [data; 2]);
+        if delegate(comm, &self.call(root, data), Native::Reduce(self.fold, root), buffers)? {
+            return Ok(());
         }
+        progress::block_on(self.reduce(comm, comm.next_key(), root, data))
     }
 
     pub async fn reduce_scatter(
@@ -176,12 +161,25 @@ impl Comm {
         reduction: Reduction,
     ) -> Result<()> {
         let (send, parts, recv) = (send.into().region(), parts.into(), recv.into().region());
-        progress::block_on(Combine::of::<T>(reduction).reduce_scatter(
+        let (combine, each) = (Combine::of::<T>(reduction), parts.range(0).len());
+        // All ranks have the same counts, and so agree on whether they are equal.
+        let is_even = (0..self.size()).all(|rank| parts.range(rank).len() == each);
+        let is_plain = parts == Parts::counts(&vec![each; self.size()])
+            && recv.len() / combine.size == each
+            && send.len() == recv.len() * self.size();
+        let call = format!(
+            "reduce_scatter({reduction:?} of {:?} {} each)",
+            (is_even && !parts.counts_rows()).then_some(each),
+            combine.name
+        );
+        if delegate(
             self,
-            self.next_key(),
-            send,
-            &parts,
-            recv,
-        ))
+            &call,
+            Native::ReduceScatter(combine.fold),
+            (is_plain && combine.check().is_ok()).then_some([send, recv]),
+        )? {
+            return Ok(());
+        }
+        progress::block_on(combine.reduce_scatter(self, self.next_key(), send, &parts, recv))
     }
 }

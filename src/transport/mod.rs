@@ -32,6 +32,7 @@ pub(crate) use prepared::{Card, Prepared, Wiring};
 use progress::Pace;
 
 use crate::device::Region;
+use crate::element::Fold;
 use crate::error::Result;
 
 /// Which transport to use for device memory.
@@ -197,6 +198,17 @@ pub(crate) struct Transfer<'a> {
     pub unit: usize,
     /// For a send: the route to take instead of the pair's.
     pub via: Option<Route>,
+}
+
+/// A collective call that MPI and NCCL both have. Every rank's part is of the same size.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Native {
+    /// In place: on a root, or else on all ranks.
+    Reduce(Fold, Option<usize>),
+    /// In place, from a root.
+    Broadcast(usize),
+    AllGather,
+    ReduceScatter(Fold),
 }
 
 /// Numbers the transfers that a rank posts, from 1.

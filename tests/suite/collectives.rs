@@ -43,10 +43,15 @@ fn reductions<T: Reducible + PartialEq + Debug>(
     let mut data = Buffer::new(comm, place, &own);
     either!(in_group, comm.reduce(root, data.view_mut(), reduction));
     assert!(data.to_vec() == *if me == root { &all } else { &own }, "{case}");
-    let parts = Parts::counts(&(0..size).map(|rank| len * rank / (size * size)).collect::<Vec<_>>());
-    let (data, mut part) = (Buffer::new(comm, place, &own), Buffer::new(comm, place, &own[parts.range(me)]));
-    either!(in_group, comm.reduce_scatter(data.view(), &parts, part.view_mut(), reduction));
-    assert!(part.to_vec() == all[parts.range(me)], "{case}");
+    for counts in [vec![len / size; size], (0..size).map(|rank| len * rank / (size * size)).collect()] {
+        let parts = Parts::counts(&counts);
+        let (data, mut part) = (
+            Buffer::new(comm, place, &own[..parts.total()]),
+            Buffer::new(comm, place, &own[parts.range(me)]),
+        );
+        either!(in_group, comm.reduce_scatter(data.view(), &parts, part.view_mut(), reduction));
+        assert!(part.to_vec() == all[parts.range(me)], "{case}");
+    }
 }
 
 fn every_reduction(comm: &Comm) {
@@ -115,7 +120,7 @@ fn reductions_that_disagree_are_refused_on_all() {
         assert_refused(
             comm.all_gather(&vec![0u8; 1 + me], &mut [0; 4]),
             ErrorKind::Invalid,
-            &["all_gather", "expects"],
+            &["all_gather", "1 byte", "2 bytes"],
         );
     });
 }

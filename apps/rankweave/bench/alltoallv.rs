@@ -32,7 +32,7 @@ pub fn main(arguments: &Arguments) -> u8 {
 fn measure_all(comm: &Comm, arguments: &Arguments) -> Result<()> {
     let on_gpu = is_gpu(comm) && !arguments.own_memory;
     let sizes = match &arguments.size[..] {
-        [] if on_gpu => [12, 14, 16, 18, 20, 22, 24, 26, 29].map(|power| 1 << power).into(),
+        [] if on_gpu => [12, 13, 14, 15, 16, 17, 18, 19, 20, 23, 26, 29].map(|power| 1 << power).into(),
         [] => (6..=26).step_by(2).map(|power| comm.size() << power).collect(),
         given => given.to_vec(),
     };

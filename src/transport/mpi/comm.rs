@@ -11,8 +11,9 @@ use serde::de::DeserializeOwned;
 
 use super::{Library, call};
 use crate::device::Region;
-use crate::element::{Fold, Operand, Reduction};
+use crate::element::{Operand, Reduction};
 use crate::error::{Result, ensure, error};
+use crate::transport::Native;
 
 /// A communicator of the library's own, which returns errors instead of aborting.
 pub(crate) struct MpiComm {
@@ -197,18 +198,27 @@ impl MpiComm {
     }
 
     /// # Safety
-    /// As for [`send`](Self::send) and [`receive`](Self::receive). Both regions are of one length.
-    pub(super) unsafe fn start_reduce(
+    /// As for [`send`](Self::send) and [`receive`](Self::receive). The regions are apart, and of the
+    /// lengths that the call needs. A broadcast uses only `recv`.
+    pub(super) unsafe fn start_native(
         &self,
-        own: Region<'_>,
-        all: Region<'_>,
-        fold: Fold,
-        root: Option<usize>,
+        native: Native,
+        send: Region<'_>,
+        recv: Region<'_>,
     ) -> Result<Request> {
-        let (from, to, len) =
-            (own.address() as *const c_void, all.address() as *mut c_void, count(own.len() / fold.size())?);
+        let (from, to, comm) = (send.address() as *const c_void, recv.address() as *mut c_void, self.raw);
         // SAFETY: passed on to the caller.
         self.start(|request| unsafe {
+            let (len, byte) = (count(send.len())?, ffi::RSMPI_UINT8_T);
+            let fold = match native {
+                Native::Broadcast(root) => {
+                    return call!(MPI_Ibcast(to, len, byte, root as c_int, comm, request));
+                }
+                Native::AllGather => {
+                    return call!(MPI_Iallgather(from, len, byte, to, len, byte, comm, request));
+                }
+                Native::Reduce(fold, _) | Native::ReduceScatter(fold) => fold,
+            };
             let operand = match fold.operand {
                 Operand::I32 => ffi::RSMPI_INT32_T,
                 Operand::U32 => ffi::RSMPI_UINT32_T,
@@ -223,11 +233,13 @@ impl MpiComm {
                 Reduction::Max => ffi::RSMPI_MAX,
                 Reduction::Min => ffi::RSMPI_MIN,
             };
-            match root {
-                Some(root) => {
-                    call!(MPI_Ireduce(from, to, len, operand, op, root as c_int, self.raw, request))
+            let len = count(recv.len() / fold.size())?;
+            match native {
+                Native::Reduce(_, Some(root)) => {
+                    call!(MPI_Ireduce(from, to, len, operand, op, root as c_int, comm, request))
                 }
-                None => call!(MPI_Iallreduce(from, to, len, operand, op, self.raw, request)),
+                Native::Reduce(_, None) => call!(MPI_Iallreduce(from, to, len, operand, op, comm, request)),
+                _ => call!(MPI_Ireduce_scatter_block(from, to, len, operand, op, comm, request)),
             }
         })
     }

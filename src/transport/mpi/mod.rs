@@ -3,7 +3,7 @@
 mod carrier;
 mod comm;
 mod library;
-mod reduce;
+mod native;
 
 pub(super) use carrier::MpiCarrier;
 pub(crate) use comm::{MpiComm, Request};

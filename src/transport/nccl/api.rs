@@ -10,7 +10,7 @@ use libloading::Library;
 use crate::device::{Region, Stream};
 use crate::element::{Fold, Operand, Reduction};
 use crate::error::{Result, error};
-use crate::transport::Direction;
+use crate::transport::{Direction, Native};
 
 type Status = c_int;
 type RawComm = *mut c_void;
@@ -55,6 +55,9 @@ functions! {
     group_end = "ncclGroupEnd": fn() -> Status;
     reduce = "ncclReduce": fn(*const c_void, *mut c_void, usize, c_int, c_int, c_int, RawComm, RawStream) -> Status;
     all_reduce = "ncclAllReduce": fn(*const c_void, *mut c_void, usize, c_int, c_int, RawComm, RawStream) -> Status;
+    reduce_scatter = "ncclReduceScatter": fn(*const c_void, *mut c_void, usize, c_int, c_int, RawComm, RawStream) -> Status;
+    broadcast = "ncclBroadcast": fn(*const c_void, *mut c_void, usize, c_int, c_int, RawComm, RawStream) -> Status;
+    all_gather = "ncclAllGather": fn(*const c_void, *mut c_void, usize, c_int, RawComm, RawStream) -> Status;
     send = "ncclSend": fn(*const c_void, usize, c_int, c_int, RawComm, RawStream) -> Status;
     receive = "ncclRecv": fn(*mut c_void, usize, c_int, c_int, RawComm, RawStream) -> Status;
 }
@@ -150,18 +153,21 @@ impl NcclComm {
         }
     }
 
-    /// Queues a reduction in place, to `root` or else to all ranks.
+    /// Queues a collective call.
     ///
     /// # Safety
-    /// As for [`exchange`](Self::exchange).
-    pub unsafe fn reduce(
+    /// As for [`exchange`](Self::exchange). The regions are of the lengths that the call needs.
+    pub unsafe fn collect(
         &mut self,
         stream: &mut Stream,
-        data: Region<'_>,
-        fold: Fold,
-        root: Option<usize>,
+        native: Native,
+        send: Region<'_>,
+        recv: Region<'_>,
     ) -> Result<()> {
-        let operand = match fold.operand {
+        let (api, comm, stream) = (self.api, self.raw, stream.handle() as RawStream);
+        let (from, to) = (send.address() as *const c_void, recv.address() as *mut c_void);
+        let len = |fold: Fold| recv.len() / fold.size();
+        let operand = |fold: Fold| match fold.operand {
             Operand::I32 => 2,
             Operand::U32 => 3,
             Operand::I64 => 4,
@@ -169,21 +175,28 @@ impl NcclComm {
             Operand::F32 => 7,
             Operand::F64 => 8,
         };
-        let op = match fold.reduction {
+        let op = |fold: Fold| match fold.reduction {
             Reduction::Sum => 0,
             Reduction::Product => 1,
             Reduction::Max => 2,
             Reduction::Min => 3,
         };
-        let (start, len, stream) =
-            (data.address() as *mut c_void, data.len() / fold.size(), stream.handle() as RawStream);
         // SAFETY: passed on to the caller.
-        self.api.check("an NCCL reduction", unsafe {
-            match root {
-                Some(root) => {
-                    (self.api.reduce)(start, start, len, operand, op, root as c_int, self.raw, stream)
+        api.check("an NCCL collective", unsafe {
+            match native {
+                Native::Reduce(fold, Some(root)) => {
+                    (api.reduce)(from, to, len(fold), operand(fold), op(fold), root as c_int, comm, stream)
                 }
-                None => (self.api.all_reduce)(start, start, len, operand, op, self.raw, stream),
+                Native::Reduce(fold, None) => {
+                    (api.all_reduce)(from, to, len(fold), operand(fold), op(fold), comm, stream)
+                }
+                Native::ReduceScatter(fold) => {
+                    (api.reduce_scatter)(from, to, len(fold), operand(fold), op(fold), comm, stream)
+                }
+                Native::Broadcast(root) => {
+                    (api.broadcast)(from, to, send.len(), UINT8, root as c_int, comm, stream)
+                }
+                Native::AllGather => (api.all_gather)(from, to, send.len(), UINT8, comm, stream),
             }
         })
     }

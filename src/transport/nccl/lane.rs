@@ -6,9 +6,9 @@ use parking_lot::Mutex;
 
 use super::api::{NcclComm, UniqueId};
 use crate::device::{Allocation, Device, Region, Space, Stream};
-use crate::element::Fold;
+
 use crate::error::{Result, error};
-use crate::transport::{Direction, Engine};
+use crate::transport::{Direction, Engine, Native};
 
 pub(crate) struct Lane {
     /// `None` once aborted.
@@ -82,16 +82,17 @@ impl Lane {
         self.run(engine, stream, |comm, stream| unsafe { comm.exchange(stream, pieces) }).await
     }
 
-    /// Reduces contiguous device memory in place, on `root` or else on all ranks.
-    pub async fn reduce(
+    /// Makes a call on contiguous device memory.
+    pub async fn collect(
         &self,
         engine: &Engine,
-        data: Region<'_>,
-        fold: Fold,
-        root: Option<usize>,
+        native: Native,
+        send: Region<'_>,
+        recv: Region<'_>,
     ) -> Result<()> {
-        let mut stream = self.device.urgent_stream()?;
-        // SAFETY: the data outlives the run.
-        self.run(engine, &mut stream, |comm, stream| unsafe { comm.reduce(stream, data, fold, root) }).await
+        let mut stream = self.device.urgent_stream().map_err(|failure| engine.fail(failure))?;
+        // SAFETY: the memory outlives the run.
+        self.run(engine, &mut stream, |comm, stream| unsafe { comm.collect(stream, native, send, recv) })
+            .await
     }
 }

@@ -1,0 +1,66 @@
+//! Leaves a blocking collective call to NCCL or MPI where their algorithms are better.
+//!
+//! An operation of a group never is: those libraries need all ranks to start their calls in the same
+//! order, and the votes of a group's operations can end in any order.
+
+use crate::comm::{Ballot, Comm};
+use crate::device::Region;
+use crate::error::Result;
+use crate::transport::{Native, progress};
+
+/// Below this size, MPI's trees beat a transfer for each peer.
+const SMALL: usize = 128 << 10;
+
+const UNSUITED: u64 = 0;
+const ANYWHERE: u64 = 1;
+const ON_DEVICES: u64 = 2;
+
+/// True if the call has been made. Otherwise all ranks go on to Rankweave's own algorithm, which also
+/// explains what is wrong with the arguments.
+///
+/// `call` states the sizes. `buffers` are to send and to receive, if this rank's arguments are right
+/// and are laid out as the libraries need them.
+pub(super) fn delegate(
+    comm: &Comm,
+    call: &str,
+    native: Native,
+    buffers: Option<[Region<'_>; 2]>,
+) -> Result<bool> {
+    let is_reduce = matches!(native, Native::Reduce(..));
+    // Within a node, only a reduction takes more than one step of direct copies.
+    if comm.size() == 1 || comm.is_all_ipc() && !is_reduce {
+        return Ok(false);
+    }
+    let suits = |buffer: &Region<'_>| {
+        buffer.is_contiguous() && !buffer.is_empty() && comm.device().check_owns(*buffer).is_ok()
+    };
+    let buffers = buffers.filter(|buffers| buffers.iter().all(suits));
+    let least =
+        buffers.map_or(
+            UNSUITED,
+            |buffers| if buffers.iter().all(Region::on_device) { ON_DEVICES } else { ANYWHERE },
+        );
+    let least =
+        progress::block_on(comm.vote(comm.next_key(), call, Ok(Ballot { least, ..Ballot::default() })))?
+            .least;
+    let Some([send, recv]) = buffers.filter(|_| least != UNSUITED) else { return Ok(false) };
+    let (len, slab) = (send.len().max(recv.len()), comm.limits().slab.next_multiple_of(8));
+    let by_mpi = |send, recv| {
+        comm.or_poison(progress::block_on(comm.mpi().collect(comm.engine(), native, send, recv)))
+    };
+    if least == ON_DEVICES
+        && let Some(lane) = comm.lane()?
+    {
+        progress::block_on(lane.collect(comm.engine(), native, send, recv))?;
+    } else if len < SMALL.min(slab) {
+        by_mpi(send, recv)?;
+    } else if is_reduce && least == ANYWHERE && !(comm.device().is_cpu() && comm.is_all_ipc()) {
+        (0..len)
+            .step_by(slab)
+            .map(|start| send.bytes(start..len.min(start + slab)))
+            .try_for_each(|part| by_mpi(part, part))?;
+    } else {
+        return Ok(false);
+    }
+    Ok(true)
+}
