@@ -38,7 +38,7 @@ pub(super) enum Record {
     /// The sender freed this block, so mappings of it can go.
     Release(u64),
     /// A small message that needs no receive and gets no answer.
-    Note(Key, Vec<u8>),
+    Note(Key, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Asks for the other half of a put or get.
     Access(Access),
     /// The sender has finished with this window.
@@ -62,7 +62,7 @@ pub(super) struct Offer {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Source {
-    Inline(Vec<u8>),
+    Inline(#[serde(with = "serde_bytes")] Vec<u8>),
     /// In the receiver's own process.
     Own,
     Shared(Shared),
