@@ -151,6 +151,8 @@ impl Comm {
         send_parts: impl Into<Parts>,
         recv_parts: impl Into<Parts>,
     ) -> Result<()> {
+        // The other ranks may be in `all_to_allv`, whose first call sets this up.
+        self.meeting(CALL)?;
         let (data, size) = (data.into().region(), size_of::<T>());
         let pieces = cut(self, size, (data, &send_parts.into()), (data, &recv_parts.into()));
         progress::block_on(in_place(self, self.next_key(), size, pieces))

@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::{Ballot, Comm};
-use crate::error::{Result, error};
+use super::{Ballot, Circle, Comm};
+use crate::error::{Error, Result, error};
 use crate::transport::Key;
 use crate::transport::progress::{self, Outstanding, Pace};
 
@@ -30,35 +30,74 @@ impl Outstanding for Strays {
     }
 }
 
-impl Comm {
-    /// Returns once all ranks have come and none has cancelled, or at once when this one cancels.
-    pub(crate) async fn gate(&self, key: Key, is_cancelled: &Cell<bool>) -> Result<()> {
+fn cancelled() -> Error {
+    error!(Cancelled, "the collective operation was cancelled")
+}
+
+/// A rank's place at the gate of a call that has been recorded. Unless it has gone through, dropping
+/// it cancels the call, which the other ranks may have started.
+pub(crate) struct Gate {
+    comm: Comm,
+    /// Present from the call's start until the votes have ended.
+    passage: Option<Passage>,
+    has_started: bool,
+    has_voted: Arc<AtomicBool>,
+    has_left: Arc<AtomicBool>,
+}
+
+impl Gate {
+    pub fn new(comm: &Comm) -> Self {
+        Self {
+            comm: comm.clone(),
+            passage: None,
+            has_started: false,
+            has_voted: Arc::default(),
+            has_left: Arc::default(),
+        }
+    }
+
+    /// Gives the call its place among the communicator's.
+    pub fn start(&mut self) -> Key {
         const CALL: &str = "a collective operation of a group";
-        let cancelled = || error!(Cancelled, "the collective operation was cancelled");
-        self.engine().check_usable()?;
-        let (circle, has_voted, has_left) =
-            (self.0.circle.clone(), Arc::new(AtomicBool::new(false)), Arc::new(AtomicBool::new(false)));
-        let (voted, left) = (has_voted.clone(), has_left.clone());
-        let mut passage: Passage = Box::pin(async move {
+        let (key, voted, left) = (self.comm.next_key(), self.has_voted.clone(), self.has_left.clone());
+        let circle = Circle { is_patient: Some(left.clone()), ..self.comm.0.circle.clone() };
+        self.has_started = true;
+        self.passage = Some(Box::pin(async move {
             circle.vote(key, CALL, Ok(Ballot::default())).await?;
             voted.store(true, Relaxed);
             let ballot = if left.load(Relaxed) { Err(cancelled()) } else { Ok(Ballot::default()) };
             circle.vote(key, CALL, ballot).await.map(drop)
+        }));
+        key
+    }
+
+    /// Returns once all ranks have come and none has cancelled, or at once when this one cancels.
+    pub async fn pass(mut self, is_cancelled: &Cell<bool>) -> Result<Comm> {
+        self.comm.engine().check_usable()?;
+        let outcome = progress::until(|| match &mut self.passage {
+            Some(passage) if !is_cancelled.get() || self.has_voted.load(Relaxed) => {
+                progress::poll_once(passage).map(Some)
+            }
+            _ => Some(None),
         });
-        let outcome = progress::until(|| {
-            let is_leaving = is_cancelled.get() && !has_voted.load(Relaxed);
-            if is_leaving { Some(None) } else { progress::poll_once(&mut passage).map(Some) }
-        });
-        if let Some(outcome) = outcome.await {
-            return self.or_poison(outcome);
+        let outcome = outcome.await.ok_or_else(cancelled)?;
+        self.passage = None;
+        self.comm.or_poison(outcome).map(|()| self.comm.clone())
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        if !self.has_started {
+            self.start();
         }
-        has_left.store(true, Relaxed);
-        let strays = self.0.family.strays.get_or_init(|| {
+        let Some(passage) = self.passage.take() else { return };
+        self.has_left.store(true, Relaxed);
+        let strays = self.comm.0.family.strays.get_or_init(|| {
             let strays = Arc::<Strays>::default();
             progress::register(Arc::downgrade(&strays) as _);
             strays
         });
         strays.0.lock().push(passage);
-        Err(cancelled())
     }
 }

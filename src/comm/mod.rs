@@ -16,6 +16,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+pub(crate) use gate::Gate;
 pub use options::Options;
 pub use runtime::Runtime;
 pub use topology::{LibraryInfo, RankInfo, Topology};
@@ -89,7 +90,7 @@ impl Comm {
     fn of(mpi: MpiComm, members: Arc<[usize]>, context: u64, family: Arc<Family>) -> Self {
         Self(Arc::new(Inner {
             grids: Mutex::default(),
-            circle: Circle { engine: family.engine.clone(), members, rank: mpi.rank() },
+            circle: Circle { engine: family.engine.clone(), members, rank: mpi.rank(), is_patient: None },
             lane: OnceLock::new(),
             meeting: OnceLock::new(),
             routes: OnceLock::new(),

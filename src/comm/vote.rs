@@ -5,6 +5,7 @@
 //! A parcel for one rank makes the hops that the bits of its distance name (Bruck's algorithm).
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -93,6 +94,8 @@ pub(super) struct Circle {
     /// For each rank here, its rank in the first communicator, by which the engine knows it.
     pub members: Arc<[usize]>,
     pub rank: usize,
+    /// While this is set, nobody is waiting for the vote, and so it has no timeout.
+    pub is_patient: Option<Arc<AtomicBool>>,
 }
 
 impl Circle {
@@ -114,10 +117,9 @@ impl Circle {
             let onward: Vec<_> =
                 parcels.extract_if(.., |parcel| ((parcel.to + size - me) % size) & distance != 0).collect();
             self.engine.tell(self.members[(me + distance) % size], key, encode(&(&known, onward)))?;
-            let note = self
-                .engine
-                .hear(self.members[(me + size - distance) % size], key, || format!("join {call}"))
-                .await?;
+            let is_patient = || self.is_patient.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed));
+            let from = self.members[(me + size - distance) % size];
+            let note = self.engine.hear(from, key, is_patient, || format!("join {call}")).await?;
             let (heard, arrived): (Knowledge, Vec<Parcel>) = decode(&note)?;
             known.merge(heard);
             parcels.extend(arrived);

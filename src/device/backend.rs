@@ -1,6 +1,7 @@
 //! What a back end provides. Everything above `device` is written against these traits.
 
 use std::any::Any;
+use std::sync::Arc;
 
 use num_complex::Complex64;
 
@@ -76,6 +77,11 @@ pub(crate) trait RawQueue: Send {
     unsafe fn gemm(&mut self, gemm: &LocalGemm<'_>) -> Result<()>;
 
     fn record(&mut self) -> Result<Box<dyn RawEvent>>;
+
+    /// Moves an event, which nothing is waiting for, to this point.
+    fn record_again(&mut self, event: &mut Arc<dyn RawEvent>) -> Result<()> {
+        self.record().map(|new| *event = new.into())
+    }
 
     fn wait(&mut self, event: &dyn RawEvent) -> Result<()>;
 

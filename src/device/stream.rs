@@ -97,6 +97,12 @@ impl Stream {
         Ok(Event { raw: self.raw().record()?.into(), device: self.device.clone() })
     }
 
+    /// As [`record`](Self::record), with an event of this device that nobody looks at any more.
+    pub(crate) fn record_reusing(&mut self, spare: Option<Event>) -> Result<Event> {
+        let Some(mut event) = spare else { return self.record() };
+        self.raw().record_again(&mut event.raw).map(|()| event)
+    }
+
     pub(crate) fn is_idle(&mut self) -> Result<bool> {
         self.raw().is_idle()
     }

@@ -4,14 +4,15 @@ use super::{Group, Pending, Work};
 use crate::collective::all_to_allv::{all_to_allv, cut, in_place};
 use crate::collective::reduce::Combine;
 use crate::collective::{self, Exchange, Parts, Received, Routed, Trail};
-use crate::comm::Comm;
+use crate::comm::{Comm, Gate};
 use crate::device::{DeviceBuffer, Readable, Writable, hold, hold_mut};
 use crate::element::{Element, Reducible, Reduction};
 use crate::error::Result;
 use crate::transport::Key;
 
 /// Each is as the [`Comm`] method of its name. All ranks must have it in a group, and must start the
-/// collective calls of a communicator in the same order.
+/// collective calls of a communicator in the same order. One whose group is dropped counts as started
+/// and cancelled.
 impl<'a> Group<'a> {
     fn collective<R: 'a>(
         &mut self,
@@ -19,13 +20,10 @@ impl<'a> Group<'a> {
         pending: Pending<R>,
         call: impl AsyncFnOnce(&Comm, Key) -> Result<()> + 'a,
     ) -> Pending<R> {
-        let comm = comm.clone();
+        let mut gate = Gate::new(comm);
         let work = Work::task(move |is_cancelled| {
-            let key = comm.next_key();
-            async move {
-                comm.gate(key, &is_cancelled).await?;
-                call(&comm, key).await
-            }
+            let key = gate.start();
+            async move { call(&gate.pass(&is_cancelled).await?, key).await }
         });
         self.record(pending, None, work)
     }

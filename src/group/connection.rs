@@ -115,7 +115,7 @@ impl<'a> Group<'a> {
             (connection.comm.clone(), connection.member(), connection.key(Direction::Receive, Tag::Signal));
         let work = Work::task(move |is_cancelled| async move {
             comm.engine().check_usable()?;
-            let signal = std::pin::pin!(comm.engine().hear(peer, key, || "signal".into()));
+            let signal = std::pin::pin!(comm.engine().hear(peer, key, || false, || "signal".into()));
             match select(signal, progress::until(|| is_cancelled.get().then_some(()))).await {
                 Either::Left((signal, _)) => signal.map(drop),
                 Either::Right(_) => Err(error!(Cancelled, "the wait was cancelled")),

@@ -17,8 +17,8 @@ pub(super) fn is_inside() -> bool {
     DEPTH.get() > 0
 }
 
-/// A panic must not unwind through whichever wait happens to be advancing the operation.
-fn call<T>(closure: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Calls the caller's code. A panic must not unwind through whichever wait is advancing its operation.
+pub(super) fn call<T>(closure: impl FnOnce() -> Result<T>) -> Result<T> {
     DEPTH.set(DEPTH.get() + 1);
     let outcome = catch_unwind(AssertUnwindSafe(closure));
     DEPTH.set(DEPTH.get() - 1);

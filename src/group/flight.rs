@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::custom::call;
 use super::pending::{Status, Ticket, check_may_wait};
 use super::{Hook, Operation, Task, Transfers, Work};
 use crate::comm::Comm;
@@ -24,6 +25,8 @@ struct Shared<'a> {
     /// Borrowed while it advances, which a custom operation's closure can observe.
     running: RefCell<Running<'a>>,
     is_cancelled: Rc<Cell<bool>>,
+    /// Itself, from when one of its own closures drops the flight until it has ended.
+    orphan: Cell<Option<Rc<Self>>>,
 }
 
 /// What every started operation has, whatever its work.
@@ -76,7 +79,11 @@ impl<'a> Running<'a> {
         }
         self.first_failure = self.first_failure.take().or_else(|| outcome.clone().err());
         self.open -= 1;
-        ticket.end(outcome);
+        // This drops the result if nobody wants it, and the outcome stands whatever that does.
+        let _ = call(|| {
+            ticket.end(outcome);
+            Ok(())
+        });
     }
 
     /// The operations whose turn on their connection has come.
@@ -179,7 +186,7 @@ impl<'a> Running<'a> {
         // Tasks are first polled in order, which is the order of their launches on all ranks.
         for _ in 0..self.tasks.len() {
             let Some((mut task, started)) = self.tasks.pop_front() else { break };
-            match progress::poll_once(&mut task) {
+            match call(|| Ok(progress::poll_once(&mut task))).unwrap_or_else(|panic| Some(Err(panic))) {
                 Some(outcome) => {
                     drop(task);
                     self.end(started, outcome);
@@ -200,7 +207,12 @@ impl<'a> Running<'a> {
 
 impl ThreadWork for Shared<'_> {
     fn advance(&self) -> Pace {
-        self.running.try_borrow_mut().map_or(Pace::Idle, |mut running| running.advance(&self.is_cancelled))
+        let Ok(mut running) = self.running.try_borrow_mut() else { return Pace::Idle };
+        let pace = running.advance(&self.is_cancelled);
+        if running.open == 0 {
+            self.orphan.set(None);
+        }
+        pace
     }
 }
 
@@ -218,7 +230,7 @@ impl<'a> Flight<'a> {
         }
         free.extend(running.due(false));
         running.start(free, &is_cancelled);
-        let flight = Self(Rc::new(Shared { running: running.into(), is_cancelled }));
+        let flight = Self(Rc::new(Shared { running: running.into(), is_cancelled, orphan: None.into() }));
         flight.0.advance();
         progress::send_replies();
         flight
@@ -247,15 +259,15 @@ impl<'a> Flight<'a> {
         self.look().unwrap_or_else(|| check_may_wait().and_then(|()| progress::wait_for(|| self.look())))
     }
 
-    /// Waits for no longer than `limit`. If that runs out it returns [`Status::Timeout`], and the
-    /// group goes on.
+    /// Waits for no longer than `limit`. If that runs out the group goes on, and is
+    /// [`Status::InProgress`].
     pub fn wait_timeout(&self, limit: Duration) -> Status {
         let start = Instant::now();
         progress::wait_for(|| {
             self.look()
                 .as_ref()
                 .map(Status::of)
-                .or_else(|| (start.elapsed() >= limit).then_some(Status::Timeout))
+                .or_else(|| (start.elapsed() >= limit).then_some(Status::InProgress))
         })
     }
 
@@ -280,9 +292,10 @@ impl Flight<'static> {
 impl Drop for Flight<'_> {
     fn drop(&mut self) {
         self.0.is_cancelled.set(true);
-        // A flight that one of its own closures drops is kept by the wait that is advancing it.
-        if self.0.running.try_borrow().is_ok_and(|running| running.outcome().is_none()) {
-            let _ = progress::wait_for(|| self.look());
+        match self.0.running.try_borrow().map(|running| running.outcome().is_some()) {
+            Ok(true) => {}
+            Ok(false) => drop(progress::wait_for(|| self.look())),
+            Err(_) => self.0.orphan.set(Some(self.0.clone())),
         }
     }
 }

@@ -178,7 +178,8 @@ struct Description {
 
 impl<'a> Group<'a> {
     /// Records the sending of a registration, which matches the peer's oldest
-    /// [`recv_memory`](Self::recv_memory) on this connection.
+    /// [`recv_memory`](Self::recv_memory) on this connection. If it is cancelled after it has started, the peer may
+    /// have it all the same, and so the memory is kept for as long as the communicator.
     pub fn send_memory<T: Element>(
         &mut self,
         connection: &Connection,

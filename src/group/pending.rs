@@ -17,7 +17,7 @@ pub enum Status {
     InProgress,
     /// It was refused, or its group has not started. The communicator still works.
     InvalidUse,
-    /// A wait ran out.
+    /// The communicator's timeout ran out.
     Timeout,
     /// It was cancelled. The communicator still works.
     Cancelled,

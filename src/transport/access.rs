@@ -25,8 +25,8 @@ pub(crate) struct Access {
     pub via: Option<Route>,
 }
 
-/// A transfer, and the memory that it uses.
-type Service = (Transfer<'static>, Option<Arc<Allocation>>);
+/// A transfer, its window, and the memory that it uses.
+type Service = (Transfer<'static>, u64, Option<Arc<Allocation>>);
 
 #[derive(Default)]
 pub(super) struct Windows {
@@ -52,26 +52,38 @@ impl Windows {
         // SAFETY: the service keeps the memory until its transfer has ended.
         let region = unsafe { memory.region().bytes(bytes).unbound() };
         let direction = if is_put { Direction::Receive } else { Direction::Send };
-        self.due.push((Transfer { direction, peer, key, region, unit: 1, via }, Some(memory.clone())));
+        self.due.push((
+            Transfer { direction, peer, key, region, unit: 1, via },
+            window,
+            Some(memory.clone()),
+        ));
         Ok(())
-    }
-
-    pub fn on_let_go(&mut self, peer: usize, window: u64) {
-        self.exposed.remove(&(peer, window));
     }
 }
 
 impl State {
+    /// What is still open for the window belongs to accesses that the peer has cancelled.
+    pub(super) fn on_let_go(&mut self, peer: usize, window: u64) {
+        let is_stale = |(transfer, number, _): &Service| (transfer.peer, *number) == (peer, window);
+        self.windows.exposed.remove(&(peer, window));
+        self.windows.due.retain(|service| !is_stale(service));
+        let all = self.windows.serving.iter().flat_map(|(&first, services)| (first..).zip(services));
+        for id in all.filter(|(_, service)| is_stale(service)).map(|(id, _)| id).collect::<Vec<_>>() {
+            self.withdraw(id, &error!(Cancelled, "the access was cancelled"));
+        }
+    }
+
     /// Answers the puts that have landed, and posts what has been asked for.
     pub(super) fn serve(&mut self) {
         let Windows { due, serving, .. } = &mut self.windows;
         serving.retain(|first, services| {
             let batch = self.tables.batches.get_mut(first).expect("a batch lasts while it is served");
             for (index, outcome) in batch.ended.drain(..) {
-                let (transfer, memory) = &mut services[index];
+                let (transfer, window, memory) = &mut services[index];
                 if transfer.direction == Direction::Receive && outcome.is_ok() {
                     due.push((
                         Transfer { direction: Direction::Send, region: Region::of(&[]), ..*transfer },
+                        *window,
                         None,
                     ));
                 }
@@ -81,7 +93,7 @@ impl State {
         });
         if !due.is_empty() {
             let services = std::mem::take(due);
-            let first = self.post(&services.iter().map(|(transfer, _)| *transfer).collect::<Vec<_>>());
+            let first = self.post(&services.iter().map(|(transfer, ..)| *transfer).collect::<Vec<_>>());
             self.windows.serving.insert(first, services);
         }
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashSet;
 
 use super::access::Windows;
 use super::control::Control;
@@ -14,7 +15,7 @@ use super::nccl::Nccl;
 use super::patience::Attendance;
 use super::progress::{self, Backoff, Outstanding, Pace};
 use super::record::Record;
-use super::{Carrier, Counters, Limits, Report, Route};
+use super::{Carrier, Counters, Direction, Limits, Report, Route};
 use crate::device::{Device, Turns};
 use crate::error::{Error, Result, error};
 
@@ -201,6 +202,9 @@ impl State {
     fn try_advance(&mut self) -> Result<()> {
         self.receive()?;
         self.serve();
+        if self.failure.is_some() {
+            return Ok(());
+        }
         self.dispatch()?;
         self.ipc.recall_freed(|peer, block| self.control.push(peer, Record::Release(block)));
         if let Some(nccl) = &mut self.nccl {
@@ -226,6 +230,12 @@ impl State {
     pub fn receive(&mut self) -> Result<()> {
         let mut records = std::mem::take(&mut self.records);
         self.control.receive(&mut records)?;
+        // An offer that was withdrawn while this rank was busy must not meet a receive.
+        let revoked = |(peer, record): &(usize, Record)| {
+            if let Record::Revoke(_, id) = record { Some((*peer, *id)) } else { None }
+        };
+        let revoked: FxHashSet<_> = records.iter().filter_map(revoked).collect();
+        records.retain(|(peer, record)| !matches!(record, Record::Offer(_, offer) if revoked.contains(&(*peer, offer.id))));
         for (peer, record) in records.drain(..) {
             self.report.pace = Pace::Moved;
             match record {
@@ -241,7 +251,7 @@ impl State {
                 Record::Release(block) => self.ipc.release(peer, block),
                 Record::Note(key, bytes) => self.tables.notes.push((peer, key), bytes),
                 Record::Access(access) => self.windows.on_access(peer, access)?,
-                Record::LetGo(window) => self.windows.on_let_go(peer, window),
+                Record::LetGo(window) => self.on_let_go(peer, window),
                 Record::Ping(number) => self.on_ping(peer, number),
                 Record::Here(number) => self.attendance.on_answer(peer, number),
                 Record::Closed => self.attendance.on_closed(peer),
@@ -273,14 +283,14 @@ impl State {
         let carriers: [Option<&mut dyn Carrier>; 3] =
             [self.nccl.as_mut().map(|nccl| nccl as _), Some(&mut self.ipc), Some(&mut self.mpi)];
         let stuck: Vec<_> = carriers.into_iter().flatten().flat_map(Carrier::abandon).collect();
-        stuck.into_iter().for_each(|region| self.forsake(region, &failure));
+        stuck.into_iter().for_each(|(direction, region)| self.forsake(direction, region, &failure));
         self.finish_all(&failure);
         self.failure.insert(failure).clone()
     }
 
     /// Deals with memory that MPI may still touch after its transfer has failed.
-    pub fn forsake(&self, region: crate::device::Region<'_>, failure: &Error) {
-        match region.block() {
+    pub fn forsake(&self, direction: Direction, region: crate::device::Region<'_>, failure: &Error) {
+        match region.block().filter(|_| direction == Direction::Send || region.on_device()) {
             Some(block) => block.abandon(),
             None => {
                 // Returning would hand the caller memory that can change under it.

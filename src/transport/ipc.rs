@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Carrier, Id, Report, Run, Terms};
+use super::{Carrier, Direction, Id, Report, Run, Terms};
 use crate::device::{
     Board, BoardName, Copies, Device, Event, Export, Memory, PeerArena, Region, Stream, freed_blocks,
     read_private,
@@ -218,7 +218,7 @@ impl Carrier for Ipc {
         Ok(())
     }
 
-    fn abandon(&mut self) -> Vec<Region<'static>> {
+    fn abandon(&mut self) -> Vec<(Direction, Region<'static>)> {
         // A device that has failed has also stopped.
         let _ = self.stream.synchronize();
         self.copies.clear();

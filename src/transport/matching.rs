@@ -6,13 +6,14 @@ use std::collections::hash_map::Entry as Slot;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use smallvec::smallvec;
 
 use super::engine::State;
 use super::mpi::MpiCarrier;
 use super::nccl::Stamp;
 use super::progress::Pace;
 use super::record::{Offer, Record, Source, Wire};
-use super::{Carrier, Direction, Id, Key, Route, Run, Terms, Transfer};
+use super::{Carrier, Direction, Few, Id, Key, Route, Run, Terms, Transfer};
 use crate::device::{Copies, Region};
 use crate::error::{Error, Result, counted, error};
 
@@ -86,6 +87,8 @@ pub(super) struct Tables {
     last_id: Id,
     entries: FxHashMap<Id, Entry>,
     pub batches: FxHashMap<Id, Batch>,
+    /// An empty list for the next batch, which the latest left behind.
+    pub spare: Vec<(usize, Result<()>)>,
     pub notes: Lines<Vec<u8>>,
     /// Receives that have no offer yet, and offers that have no receive yet.
     expected: Lines<Id>,
@@ -129,7 +132,10 @@ impl State {
     fn enter(&mut self, transfers: &[Transfer<'static>], stage: Stage) -> Id {
         let batch = self.tables.last_id + 1;
         self.tables.last_id += transfers.len().max(1) as Id;
-        self.tables.batches.insert(batch, Batch { open: transfers.len(), ..Batch::default() });
+        self.tables.batches.insert(
+            batch,
+            Batch { open: transfers.len(), steps: 0, ended: std::mem::take(&mut self.tables.spare) },
+        );
         self.report.counters.operations += transfers.len() as u64;
         for (id, &transfer) in (batch..).zip(transfers) {
             self.tables.entries.insert(id, Entry { transfer, batch, stage });
@@ -153,8 +159,8 @@ impl State {
             self.mpi.start(Run {
                 direction,
                 peer,
-                ids: vec![id],
-                parts: vec![region],
+                ids: smallvec![id],
+                parts: smallvec![region],
                 terms: Terms::Pieces { piece, tag },
             });
         }
@@ -288,8 +294,8 @@ impl State {
             self.ipc.start(Run {
                 direction: Direction::Receive,
                 peer,
-                ids: vec![id],
-                parts: vec![region],
+                ids: smallvec![id],
+                parts: smallvec![region],
                 terms,
             });
         }
@@ -354,6 +360,7 @@ impl State {
         (ids, parts): (Vec<Id>, Vec<Region<'static>>),
         wire: Wire,
     ) {
+        let (ids, parts) = (Few::from(ids), Few::from(parts));
         let sender = if direction == Direction::Send { self.setup.rank } else { peer };
         match (wire, &mut self.nccl) {
             (Wire::Nccl { .. }, Some(nccl)) if ids.is_empty() => nccl.forget(sender, run),

@@ -214,13 +214,16 @@ pub(crate) enum Native {
 /// Numbers the transfers that a rank posts, from 1.
 type Id = u64;
 
+/// A list that needs no allocation for the usual run, or for a piece of one strided region.
+type Few<T> = smallvec::SmallVec<[T; 3]>;
+
 /// Matched transfers with one peer that move as one stream of bytes.
 struct Run {
     direction: Direction,
     peer: usize,
-    ids: Vec<Id>,
+    ids: Few<Id>,
     /// This rank's memory, in stream order. It stays valid until the run is reported finished.
-    parts: Vec<Region<'static>>,
+    parts: Few<Region<'static>>,
     terms: Terms,
 }
 
@@ -253,5 +256,5 @@ trait Carrier: Send {
     fn advance(&mut self, report: &mut Report) -> Result<()>;
 
     /// Stops after a failure. Returns the memory that may be touched all the same.
-    fn abandon(&mut self) -> Vec<Region<'static>>;
+    fn abandon(&mut self) -> Vec<(Direction, Region<'static>)>;
 }

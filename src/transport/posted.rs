@@ -64,15 +64,25 @@ impl Engine {
         state.flush().map_err(|failure| state.fail(failure))
     }
 
-    /// The next note from `peer`, who has to do `task` for it to come.
-    pub async fn hear(&self, peer: usize, key: Key, task: impl Fn() -> String) -> Result<Vec<u8>> {
+    /// The next note from `peer`, who has to do `task` for it to come. Time does not count while
+    /// `is_patient` says so.
+    pub async fn hear(
+        &self,
+        peer: usize,
+        key: Key,
+        is_patient: impl Fn() -> bool,
+        task: impl Fn() -> String,
+    ) -> Result<Vec<u8>> {
         let mut patience = Patience::default();
         progress::until(|| {
             let mut state = self.state();
             if let Some(note) = state.tables.notes.pop((peer, key)) {
                 return Some(Ok(note));
             }
-            state.failure.clone().or_else(|| patience.look(&mut state, |_| vec![(peer, task())])).map(Err)
+            if is_patient() || state.failure.is_some() {
+                return state.failure.clone().map(Err);
+            }
+            patience.look(&mut state, |_| vec![(peer, task())]).map(Err)
         })
         .await
     }
@@ -95,7 +105,12 @@ impl Engine {
 impl Posted<'_> {
     /// Once all transfers have ended: the earliest failure, if there was one.
     pub fn outcome(&mut self) -> Option<Result<()>> {
-        self.has_ended().then(|| self.take_ended().into_iter().try_for_each(|(_, outcome)| outcome))
+        self.has_ended().then(|| {
+            self.engine.state().tables.batches[&self.ids.start]
+                .ended
+                .iter()
+                .try_for_each(|(_, outcome)| outcome.clone())
+        })
     }
 
     /// The position and outcome of each transfer that has ended since the last call.
@@ -159,6 +174,8 @@ impl Drop for Posted<'_> {
             self.withdraw();
             progress::wait_for(|| self.has_ended().then_some(()));
         }
-        self.engine.state().tables.batches.remove(&self.ids.start);
+        let tables = &mut self.engine.state().tables;
+        tables.spare = tables.batches.remove(&self.ids.start).unwrap_or_default().ended;
+        tables.spare.clear();
     }
 }

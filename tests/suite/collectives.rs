@@ -255,7 +255,7 @@ fn a_barrier_in_a_group_holds_all_ranks() {
             return group.run().unwrap();
         }
         let flight = group.launch();
-        assert_eq!(flight.wait_timeout(std::time::Duration::from_millis(50)), rankweave::Status::Timeout);
+        assert_eq!(flight.wait_timeout(std::time::Duration::from_millis(50)), rankweave::Status::InProgress);
         side.barrier().unwrap();
         flight.wait().unwrap();
     });

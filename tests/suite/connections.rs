@@ -108,7 +108,7 @@ fn bad_access_is_refused_and_sends_no_signal() {
         let flight = group.launch();
         assert_eq!(
             [flight.wait_timeout(Duration::from_millis(50)), flight.cancel()],
-            [Status::Timeout, Status::Cancelled]
+            [Status::InProgress, Status::Cancelled]
         );
     });
 }

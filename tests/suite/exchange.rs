@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use rand::Rng;
-use rankweave::{Backend, Comm, DeviceBuffer, ErrorKind, Group, Parts, Route, ViewMut};
+use rankweave::{Backend, Comm, DeviceBuffer, ErrorKind, Group, Parts, ViewMut};
 
 use crate::data::{Buffer, PLACES, assert_refused, rng, stamp};
 use crate::ranks::{on_ranks, on_ranks_with};
@@ -144,9 +144,13 @@ fn two_exchanges_fly_at_once() {
 #[test]
 fn a_run_allocates_nothing_and_asks_nothing() {
     on_ranks(2, |comm| {
-        for len in [10, 100_000] {
-            let buffer = || DeviceBuffer::<u8>::zeros(comm.device(), 2 * len).unwrap();
-            let mut exchange = comm.prepare(buffer(), &[len; 2], buffer(), &[len; 2]).unwrap();
+        for (len, gap) in [(10, 0), (100_000, 0), (5_000_000, 3)] {
+            let [mut send, mut recv] = [(); 2]
+                .map(|()| DeviceBuffer::<u8>::zeros(comm.device(), 2 * len / 10 * (10 + gap)).unwrap());
+            let [send, recv] = [&mut send, &mut recv]
+                .map(|buffer| buffer.view_mut().matrix(4, len * (10 + gap) / 20).block(.., ..len / 2));
+            let parts = Parts::counts(&[2; 2]).of_rows();
+            let mut exchange = comm.prepare(send, &parts, recv, &parts).unwrap();
             // A wait may also meet other messages, so the quietest run counts.
             let runs = [(); 20].map(|()| {
                 let (allocations, counters) = (ALLOCATIONS.get(), comm.counters());
@@ -157,10 +161,8 @@ fn a_run_allocates_nothing_and_asks_nothing() {
                 runs.iter().map(|(_, done)| (done.control_messages, done.operations, done.bytes_sent)).min(),
                 Some((0, 4, len as u64))
             );
-            // The staging pipeline and the strict device keep lists of their work.
-            if comm.topology().backend() != Backend::Strict
-                && comm.route(1 - comm.rank()) != Some(Route::MpiStaged)
-            {
+            // The strict device keeps a list of its work.
+            if comm.topology().backend() != Backend::Strict {
                 assert_eq!(runs.iter().map(|(allocations, _)| *allocations).min(), Some(0));
             }
         }

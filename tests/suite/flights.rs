@@ -183,7 +183,7 @@ fn a_cancelled_transfer_leaves_no_trace() {
                 comm.barrier().unwrap();
                 assert_eq!(
                     [flight.test(), lonely.test(), flight.wait_timeout(MOMENT)],
-                    [Status::InProgress, Status::InProgress, Status::Timeout]
+                    [Status::InProgress; 3]
                 );
                 assert_eq!([flight.cancel(), lonely.test()], [Status::Cancelled; 2]);
             });
@@ -209,6 +209,85 @@ fn a_collective_that_one_rank_cancels_is_cancelled_on_all() {
         let (mut sum, flight) = early.unwrap_or_else(launch);
         assert_refused(flight.wait(), ErrorKind::Cancelled, &[]);
         assert_eq!(sum.reclaim(), Some(vec![1.0]));
+        assert_works(comm);
+    });
+}
+
+#[test]
+fn a_collective_that_one_rank_never_starts_is_cancelled_on_all() {
+    on_ranks(3, |comm| {
+        let outcome = Group::scope(|group| {
+            group.all_reduce(comm, vec![100], Reduction::Sum);
+            if comm.rank() == 1 { Err(Error::new(ErrorKind::Cancelled, "second thoughts")) } else { Ok(()) }
+        });
+        assert_refused(outcome, ErrorKind::Cancelled, &[]);
+        assert_works(comm);
+    });
+}
+
+#[test]
+fn a_cancelled_collective_waits_for_a_late_rank_without_a_timeout() {
+    on_ranks_with(
+        2,
+        |options| options.timeout(Duration::from_secs(1)),
+        |comm| {
+            let (side, mut group) = (comm.split(0, 0).unwrap(), Group::new());
+            group.barrier(comm);
+            let late = if comm.rank() == 0 {
+                drop(group.launch());
+                None
+            } else {
+                Some(group)
+            };
+            for _ in 0..40 {
+                std::thread::sleep(MOMENT);
+                side.barrier().unwrap();
+            }
+            late.into_iter().for_each(|group| assert_refused(group.run(), ErrorKind::Cancelled, &[]));
+            assert_works(comm);
+        },
+    );
+}
+
+#[test]
+fn a_send_that_is_cancelled_while_its_receiver_computes_does_not_arrive() {
+    on_ranks(2, |comm| {
+        for len in [1, 2000] {
+            let mut group = Group::new();
+            let received = (comm.rank() == 1).then(|| group.recv(comm, 0, 0, vec![0u64; len]));
+            let _flight = group.launch();
+            comm.barrier().unwrap();
+            // Rank 1 is away for the whole of rank 0's first attempt.
+            std::thread::sleep(MOMENT * [10, 30][comm.rank()]);
+            if let Some(mut received) = received {
+                assert!(received.wait().unwrap() == vec![2; len]);
+                continue;
+            }
+            let [first, second] = [1u64, 2].map(|value| {
+                let mut group = Group::new();
+                group.send(comm, 1, 0, vec![value; len]);
+                group
+            });
+            assert_eq!(first.launch().cancel(), Status::Cancelled);
+            second.run().unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_custom_operation_may_drop_its_own_flight_and_panic_when_dropped() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+    on_ranks(1, |comm| {
+        let (slot, mut group) = (std::rc::Rc::new(Cell::new(None)), Group::new());
+        let (own, mut received) = (slot.clone(), group.recv(comm, 0, 9, vec![0u8]));
+        group.custom(comm, Custom::new(|| Ok(Bomb), move |_| Ok(own.take().is_some())));
+        slot.set(Some(group.launch()));
+        assert_refused(received.wait(), ErrorKind::Cancelled, &["the transfer was cancelled"]);
         assert_works(comm);
     });
 }

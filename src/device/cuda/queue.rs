@@ -321,6 +321,12 @@ impl RawQueue for CudaQueue {
         Ok(Box::new(event))
     }
 
+    fn record_again(&mut self, event: &mut Arc<dyn RawEvent>) -> Result<()> {
+        let event: &CudaEvent = (&**event as &dyn Any).downcast_ref().expect("the devices are of one kind");
+        self.context.bind()?;
+        unsafe { cu!(cuEventRecord(event.raw.0, self.stream.0)) }
+    }
+
     fn wait(&mut self, event: &dyn RawEvent) -> Result<()> {
         let event: &CudaEvent = (event as &dyn Any).downcast_ref().expect("the devices are of one kind");
         self.context.bind()?;

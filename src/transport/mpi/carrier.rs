@@ -15,7 +15,7 @@ use super::{MpiComm, Request};
 use crate::device::{Allocation, Copies, Device, Event, Region, Space, Stream};
 use crate::error::{Result, error};
 use crate::transport::progress::Pace;
-use crate::transport::{Carrier, Direction, Id, Report, Run, Terms};
+use crate::transport::{Carrier, Direction, Few, Id, Report, Run, Terms};
 
 /// The pieces under way on one lane.
 const WINDOW: usize = 4;
@@ -24,6 +24,8 @@ const LAST_TAG: i32 = 32767;
 
 pub(crate) struct MpiCarrier {
     lanes: FxHashMap<Address, Lane>,
+    /// Lanes that have run empty, kept for their lists.
+    spare_lanes: Vec<Lane>,
     reserved_tags: FxHashSet<i32>,
     latest_tag: i32,
     port: Port,
@@ -38,6 +40,9 @@ struct Port {
     takes_device_memory: bool,
     /// One for packing and one for unpacking, so that the bus works in both directions at once.
     streams: [Stream; 2],
+    /// Kept so that a piece allocates nothing.
+    copies: Copies<'static>,
+    spare_events: Vec<Event>,
     device: Device,
 }
 
@@ -49,20 +54,21 @@ struct Lane {
 
 /// What is left of a run.
 struct Uncut {
-    ids: Vec<Id>,
-    parts: VecDeque<Region<'static>>,
-    /// The bytes of the first part that have been cut off already.
+    ids: Few<Id>,
+    /// Last first.
+    parts: Few<Region<'static>>,
+    /// The bytes of the next part that have been cut off already.
     taken: usize,
     piece: usize,
 }
 
 struct Piece {
-    parts: Vec<Region<'static>>,
+    parts: Few<Region<'static>>,
     len: usize,
     bounce: Option<Allocation>,
     stage: Stage,
     /// The transfers that end with this piece; or else just one of its run.
-    ids: Result<Vec<Id>, Id>,
+    ids: Result<Few<Id>, Id>,
 }
 
 enum Stage {
@@ -80,9 +86,17 @@ impl MpiCarrier {
         let streams = [device.urgent_stream()?, device.urgent_stream()?];
         Ok(Self {
             lanes: FxHashMap::default(),
+            spare_lanes: Vec::new(),
             reserved_tags: FxHashSet::default(),
             latest_tag: 0,
-            port: Port { comm: comm.into(), takes_device_memory, streams, device: device.clone() },
+            port: Port {
+                comm: comm.into(),
+                takes_device_memory,
+                streams,
+                copies: Copies::default(),
+                spare_events: Vec::new(),
+                device: device.clone(),
+            },
         })
     }
 
@@ -127,25 +141,34 @@ impl Port {
     /// Packs a piece for sending, or unpacks a received one, if it has a bounce buffer.
     fn convert(&mut self, piece: &Piece, direction: Direction, report: &mut Report) -> Result<Option<Event>> {
         let Some(bounce) = &piece.bounce else { return Ok(None) };
-        let mut copies = Copies::default();
+        // SAFETY: the piece is kept until the event is complete or the stream has been waited for.
+        let bounce = unsafe { bounce.region().unbound() };
         match direction {
-            Direction::Send => copies.pack(&piece.parts, bounce.region()),
-            Direction::Receive => copies.unpack(bounce.region(), &piece.parts),
+            Direction::Send => self.copies.pack(&piece.parts, bounce),
+            Direction::Receive => self.copies.unpack(bounce, &piece.parts),
         }
         let stream = &mut self.streams[direction as usize];
-        // SAFETY: the piece is kept until the event is complete or the stream has been waited for.
-        let launches = unsafe { stream.start_copies(&mut copies) }?;
+        // SAFETY: as above.
+        let launches = unsafe { stream.start_copies(&mut self.copies) }?;
         report.launched(launches);
-        (launches > 0).then(|| stream.record()).transpose()
+        (launches > 0).then(|| stream.record_reusing(self.spare_events.pop())).transpose()
+    }
+
+    /// Whether the work before `event` has run, if there is one. It is then taken for reuse.
+    fn is_past(&mut self, event: &mut Option<Event>) -> Result<bool> {
+        if event.as_ref().map_or(Ok(false), Event::is_complete)? {
+            self.spare_events.extend(event.take());
+        }
+        Ok(event.is_none())
     }
 }
 
 impl Lane {
     fn cut(&mut self) -> Option<Piece> {
         let run = self.runs.front_mut()?;
-        let (mut parts, mut len) = (Vec::new(), 0);
+        let (mut parts, mut len) = (Few::new(), 0);
         while len < run.piece
-            && let Some(&part) = run.parts.front()
+            && let Some(&part) = run.parts.last()
         {
             let end = part.len().min(run.taken + run.piece - len);
             parts.extend(part.cut(run.taken..end));
@@ -153,7 +176,7 @@ impl Lane {
             run.taken = end;
             if end == part.len() {
                 run.taken = 0;
-                run.parts.pop_front();
+                run.parts.pop();
             }
         }
         let ids = if run.parts.is_empty() { Ok(self.runs.pop_front()?.ids) } else { Err(run.ids[0]) };
@@ -179,8 +202,8 @@ impl Lane {
             }
         }
         for piece in &mut self.window {
-            if let Stage::Before(packing) = &piece.stage {
-                if !is_past(packing)? {
+            if let Stage::Before(packing) = &mut piece.stage {
+                if !port.is_past(packing)? {
                     break;
                 }
                 let data = piece
@@ -203,8 +226,8 @@ impl Lane {
                 }
             }
         }
-        while let Some(Piece { stage: Stage::After(unpacking), .. }) = self.window.front()
-            && is_past(unpacking)?
+        while let Some(Piece { stage: Stage::After(unpacking), .. }) = self.window.front_mut()
+            && port.is_past(unpacking)?
             && let Some(piece) = self.window.pop_front()
         {
             match piece.ids {
@@ -219,15 +242,15 @@ impl Lane {
     }
 }
 
-fn is_past(event: &Option<Event>) -> Result<bool> {
-    event.as_ref().map_or(Ok(true), Event::is_complete)
-}
-
 impl Carrier for MpiCarrier {
     fn start(&mut self, Run { direction, peer, ids, parts, terms }: Run) {
         let Terms::Pieces { piece, tag } = terms else { unreachable!("an MPI run is cut into pieces") };
-        let run = Uncut { ids, parts: parts.into(), taken: 0, piece };
-        self.lanes.entry((peer, direction, tag)).or_default().runs.push_back(run);
+        let run = Uncut { ids, parts: parts.into_iter().rev().collect(), taken: 0, piece };
+        self.lanes
+            .entry((peer, direction, tag))
+            .or_insert_with(|| self.spare_lanes.pop().unwrap_or_default())
+            .runs
+            .push_back(run);
     }
 
     fn advance(&mut self, report: &mut Report) -> Result<()> {
@@ -239,11 +262,15 @@ impl Carrier for MpiCarrier {
         for (&address, lane) in &mut self.lanes {
             lane.advance(address, &mut self.port, report)?;
         }
-        self.lanes.retain(|_, lane| !lane.window.is_empty() || !lane.runs.is_empty());
+        self.spare_lanes.extend(
+            self.lanes
+                .extract_if(|_, lane| lane.window.is_empty() && lane.runs.is_empty())
+                .map(|(_, lane)| lane),
+        );
         Ok(())
     }
 
-    fn abandon(&mut self) -> Vec<Region<'static>> {
+    fn abandon(&mut self) -> Vec<(Direction, Region<'static>)> {
         // Messages between healthy ranks get a moment to finish.
         let deadline = Instant::now() + Duration::from_secs(1);
         let mut stuck = Vec::new();
@@ -261,7 +288,7 @@ impl Carrier for MpiCarrier {
                 match piece.bounce {
                     _ if released => {}
                     Some(bounce) => std::mem::forget(bounce),
-                    None => stuck.extend(piece.parts),
+                    None => stuck.extend(piece.parts.into_iter().map(|part| (direction, part))),
                 }
             }
         }

@@ -188,7 +188,7 @@ impl Carrier for Nccl {
         Ok(())
     }
 
-    fn abandon(&mut self) -> Vec<Region<'static>> {
+    fn abandon(&mut self) -> Vec<(Direction, Region<'static>)> {
         self.comm = None;
         // A device that has failed has also stopped.
         let _ = self.stream.synchronize();

@@ -116,7 +116,7 @@ impl Prepared<'_> {
         let this = Underway(self);
         this.0.begin()?;
         // A run within a node takes less time than one round of all other progress.
-        for _ in 0..progress::quick_looks() {
+        for _ in 0..if this.0.staging.is_none() { progress::quick_looks() } else { 0 } {
             if this.0.advance().map_err(|failure| this.0.give_up(failure))? {
                 return Ok(());
             }
@@ -278,7 +278,7 @@ impl Prepared<'_> {
                 Direction::Receive => !request.cancel(),
             };
             if request.take().is_some_and(is_stuck) {
-                self.engine.state().forsake(transfer.region, &failure);
+                self.engine.state().forsake(transfer.direction, transfer.region, &failure);
             }
         }
         failure
