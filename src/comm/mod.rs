@@ -57,8 +57,6 @@ struct Inner {
 struct Family {
     engine: Engine,
     strays: OnceLock<Arc<gate::Strays>>,
-    /// A lane outlives its communicator for a while: peers may still be receiving what it has sent.
-    lanes: Mutex<Vec<Arc<Lane>>>,
     topology: Topology,
     splits: AtomicU64,
 }
@@ -77,13 +75,7 @@ impl Comm {
             mpi,
             members,
             0,
-            Arc::new(Family {
-                engine,
-                strays: OnceLock::new(),
-                lanes: Mutex::default(),
-                topology,
-                splits: 1.into(),
-            }),
+            Arc::new(Family { engine, strays: OnceLock::new(), topology, splits: 1.into() }),
         ))
     }
 
@@ -226,11 +218,9 @@ impl Comm {
     /// NCCL for collective calls, if it joins any pair of these ranks. Every rank must call it.
     pub(crate) fn lane(&self) -> Result<Option<&Arc<Lane>>> {
         if self.0.lane.get().is_none() && self.routes().contains(&Route::Nccl) {
-            let _unused: Vec<_> =
-                self.0.family.lanes.lock().extract_if(.., |lane| Arc::strong_count(lane) == 1).collect();
             let id = self.on_first("start NCCL", UniqueId::new)?;
-            let lane = self.agree_on("start NCCL", Lane::new(self.device(), id, self.rank(), self.size()))?;
-            self.0.family.lanes.lock().push(self.0.lane.get_or_init(|| lane.into()).clone());
+            let lane = self.agree_on("start NCCL", self.engine().open_lane(id, self.rank(), self.size()))?;
+            self.0.lane.get_or_init(|| lane);
         }
         Ok(self.0.lane.get())
     }

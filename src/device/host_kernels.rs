@@ -18,12 +18,22 @@ fn row(region: &Region<'_>, index: usize) -> *mut u8 {
     (region.address + index * region.pitch) as *mut u8
 }
 
+#[inline]
+pub(super) unsafe fn copy_bytes(from: *const u8, to: *mut u8, len: usize) {
+    /// Above the size of a core's cache, glibc on AMD turns to a loop that is a fifth slower.
+    const BLOCK: usize = 256 << 10;
+    for start in (0..len).step_by(BLOCK) {
+        // SAFETY: see the module's contract.
+        unsafe { std::ptr::copy_nonoverlapping(from.add(start), to.add(start), BLOCK.min(len - start)) };
+    }
+}
+
 pub(super) unsafe fn copy(Copy { from, to }: &Copy<'_>) {
     // A column of a matrix has one element a row, where a call of memcpy would dominate.
     let rows = |width: usize| {
         for index in 0..to.rows {
             // SAFETY: see the module's contract.
-            unsafe { std::ptr::copy_nonoverlapping(row(from, index), row(to, index), width) };
+            unsafe { copy_bytes(row(from, index), row(to, index), width) };
         }
     };
     match to.width {

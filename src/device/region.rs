@@ -147,7 +147,7 @@ impl<'a> Region<'a> {
     pub unsafe fn copy_on_host(self, to: Region<'_>) {
         // SAFETY: passed on to the caller.
         unsafe {
-            std::ptr::copy_nonoverlapping(self.address as *const u8, to.address as *mut u8, self.len())
+            super::host_kernels::copy_bytes(self.address as *const u8, to.address as *mut u8, self.len())
         };
     }
 

@@ -1,8 +1,9 @@
 //! `rankweave bench alltoallv`.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
-use rankweave::{Comm, Parts, Result, Route};
+use rankweave::{Comm, Parts, Result, Route, ViewMut};
 
 use super::baselines::{self, Baseline, Buffer, Nccl, Plan, is_gpu};
 use super::table::{Pattern, Sweep, Table, bytes, value};
@@ -47,6 +48,35 @@ fn measure_all(comm: &Comm, arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
+/// The baselines, on buffers where a program without Rankweave would have them.
+fn on_their_own_buffers<'a>(
+    comm: &Comm,
+    plan: &Plan,
+    nccl: Option<&'a Nccl>,
+    values: &[u32],
+    zeros: &[u32],
+) -> Result<Vec<Baseline<'a>>> {
+    let on_gpu = is_gpu(comm);
+    let (send, blank) = (Rc::new(Buffer::new(comm, on_gpu, values)?), || Buffer::new(comm, on_gpu, zeros));
+    let mut all: Vec<Baseline<'a>> = Vec::new();
+    if comm.topology().mpi_route() == Route::Mpi {
+        all.push(plan.clone().direct("mpi", send.clone(), blank()?));
+    }
+    if on_gpu {
+        all.push(plan.clone().staged(
+            if all.is_empty() { "mpi" } else { "mpi-staged" },
+            comm,
+            send.clone(),
+            blank()?,
+        )?);
+        all.push(baselines::copy(comm, values.len())?);
+    }
+    if let Some(nccl) = nccl {
+        all.push(plan.clone().grouped(nccl, send, blank()?));
+    }
+    Ok(all)
+}
+
 fn measure(
     comm: &Comm,
     arguments: &Arguments,
@@ -71,38 +101,36 @@ fn measure(
     let (values, zeros): (Vec<_>, _) =
         ((0..send_parts.total()).map(|index| value(me, index)).collect(), vec![0; recv_parts.total()]);
 
-    let on_gpu = is_gpu(comm) && !arguments.own_memory;
-    let (theirs, blank) =
-        (Rc::new(Buffer::new(comm, on_gpu, &values)?), || Buffer::new(comm, on_gpu, &zeros));
-    let mut others: Vec<Baseline<'_>> = Vec::new();
-    if !on_gpu || comm.topology().mpi_route() == Route::Mpi {
-        others.push(plan.clone().direct("mpi", theirs.clone(), blank()?));
-    }
-    if on_gpu {
-        others.push(plan.clone().staged(
-            if others.is_empty() { "mpi" } else { "mpi-staged" },
-            comm,
-            theirs.clone(),
-            blank()?,
-        )?);
-        others.push(baselines::copy(comm, values.len())?);
-    }
-    if let Some(nccl) = nccl {
-        others.push(plan.grouped(nccl, theirs, blank()?));
-    }
-
     let in_library = !arguments.own_memory;
     let (mut send, mut recv) =
         (Buffer::new(comm, in_library, &values)?, Buffer::new(comm, in_library, &zeros)?);
-    let times = if arguments.unprepared {
-        table.time(
-            &mut || comm.all_to_allv(send.view(), &send_parts, recv.view_mut(), &recv_parts),
-            &mut others,
-        )?
-    } else {
-        let mut exchange = comm.prepare(send.view_mut(), &send_parts, recv.view_mut(), &recv_parts)?;
-        table.time(&mut || exchange.run(), &mut others)?
+    let exchange = RefCell::new(comm.prepare(send.view_mut(), &send_parts, recv.view_mut(), &recv_parts)?);
+    let mut ours = || match &mut *exchange.borrow_mut() {
+        exchange if arguments.unprepared => {
+            let (send, recv) = exchange.buffers_mut();
+            comm.all_to_allv(send, &send_parts, recv, &recv_parts)
+        }
+        exchange => exchange.run(),
     };
+    let mut others = match arguments.own_memory {
+        // Where the pages of a large slice happen to lie matters more than the method, so both use the same.
+        true => vec![(
+            "mpi",
+            Box::new(|| {
+                let mut exchange = exchange.borrow_mut();
+                let (send, recv) = exchange.buffers_mut();
+                plan.run(send.into(), recv);
+                Ok(())
+            }) as _,
+        )],
+        false => on_their_own_buffers(comm, &plan, nccl, &values, &zeros)?,
+    };
+    let clear = |recv: ViewMut<'_, u32>| comm.device().stream()?.scope(|queue| queue.copy(&zeros, recv));
+    let times = table.time(&mut ours, &mut others)?;
+    clear(exchange.borrow_mut().buffers_mut().1)?;
+    ours()?;
+    drop(others);
+    drop(exchange);
     let expected = (0..ranks).flat_map(|from| parts_of(from).range(me).map(move |index| value(from, index)));
     let wrong =
         recv.to_vec()?.into_iter().zip(expected).filter(|(found, expected)| found != expected).count();

@@ -71,7 +71,7 @@ impl Plan {
     }
 
     /// The buffers must hold the parts, in memory that MPI can address.
-    fn run(&self, send: View<'_, u32>, recv: ViewMut<'_, u32>) {
+    pub fn run(&self, send: View<'_, u32>, recv: ViewMut<'_, u32>) {
         let [[send_counts, send_starts], [recv_counts, recv_starts]] =
             self.0.each_ref().map(|side| side.each_ref().map(|list| list.as_ptr()));
         // SAFETY: see above. MPI ends the job if the call fails.

@@ -2,6 +2,8 @@
 //!
 //! All ranks make those in the same order, so they can be launched at once, with no order to agree on.
 
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 
 use super::api::{NcclComm, UniqueId};
@@ -16,13 +18,23 @@ pub(crate) struct Lane {
     device: Device,
 }
 
-impl Lane {
+impl Engine {
     /// Blocks until all `size` ranks have called it.
-    pub fn new(device: &Device, id: UniqueId, rank: usize, size: usize) -> Result<Self> {
+    pub fn open_lane(&self, id: UniqueId, rank: usize, size: usize) -> Result<Arc<Lane>> {
+        // Peers may still be receiving what a lane has sent when its communicator is dropped. So it
+        // is kept until the next one has started, which takes far longer.
+        let is_unused = |lane: &mut Arc<Lane>| Arc::strong_count(lane) == 1;
+        let _unused: Vec<_> =
+            self.state().nccl.iter_mut().flat_map(|nccl| nccl.lanes.extract_if(.., is_unused)).collect();
+        let device = self.setup().device.clone();
         device.bind()?;
-        Ok(Self { comm: Mutex::new(Some(NcclComm::new(id, rank, size)?)), device: device.clone() })
+        let lane = Arc::new(Lane { comm: Mutex::new(Some(NcclComm::new(id, rank, size)?)), device });
+        self.state().nccl.iter_mut().for_each(|nccl| nccl.lanes.push(lane.clone()));
+        Ok(lane)
     }
+}
 
+impl Lane {
     fn with<T>(&self, call: impl FnOnce(&mut NcclComm) -> Result<T>) -> Result<T> {
         self.device.bind()?;
         call(self.comm.lock().as_mut().ok_or_else(|| error!(Internal, "NCCL has been stopped"))?)
@@ -45,7 +57,7 @@ impl Lane {
     }
 
     /// Stops whatever is in flight.
-    pub(in crate::transport) fn abort(&self) {
+    pub(super) fn abort(&self) {
         *self.comm.lock() = None;
     }
 
@@ -60,11 +72,8 @@ impl Lane {
             Ok(()) => engine.until(|| self.has_passed(stream)).await,
             Err(failure) => Err(engine.fail(failure)),
         };
-        outcome.inspect_err(|_| {
-            self.abort();
-            // A device that has failed has also stopped.
-            let _ = stream.synchronize();
-        })
+        // The engine has aborted NCCL by now, and a device that has failed has also stopped.
+        outcome.inspect_err(|_| drop(stream.synchronize()))
     }
 
     /// Moves one byte each way that is named.

@@ -5,6 +5,7 @@ mod lane;
 mod order;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
@@ -48,6 +49,7 @@ pub(crate) fn pose_as_own_host(rank: usize, one_node: bool) {
 pub(crate) struct Nccl {
     /// `None` once abandoned.
     comm: Option<NcclComm>,
+    lanes: Vec<Arc<Lane>>,
     order: Order<Run>,
     ready_since: Option<Instant>,
     connected: FxHashSet<(usize, Direction)>,
@@ -61,6 +63,7 @@ impl Nccl {
     pub fn new(comm: NcclComm, device: &Device) -> Result<Self> {
         Ok(Self {
             comm: Some(comm),
+            lanes: Vec::new(),
             order: Order::default(),
             ready_since: None,
             connected: FxHashSet::default(),
@@ -189,7 +192,11 @@ impl Carrier for Nccl {
     }
 
     fn abandon(&mut self) -> Vec<(Direction, Region<'static>)> {
-        self.comm = None;
+        // Aborting one NCCL communicator waits for the kernels of all, so all are aborted at once.
+        std::thread::scope(|scope| {
+            self.lanes.iter().for_each(|lane| drop(scope.spawn(|| lane.abort())));
+            self.comm = None;
+        });
         // A device that has failed has also stopped.
         let _ = self.stream.synchronize();
         self.order = Order::default();

@@ -266,9 +266,9 @@ impl Prepared<'_> {
         self.links.iter().for_each(Link::fail);
         self.written_by_leader.iter().filter_map(Region::block).for_each(|block| block.abandon());
         self.staging = None;
-        self.grouped.iter().for_each(|grouped| grouped.lane.abort());
+
         let streams = self.batch.iter_mut().map(|batch| &mut batch.stream);
-        // A device that has failed has also stopped.
+        // The engine has aborted NCCL, and a device that has failed has also stopped.
         streams
             .chain(self.grouped.iter_mut().map(|grouped| &mut grouped.stream))
             .for_each(|stream| drop(stream.synchronize()));
