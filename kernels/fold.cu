@@ -1,30 +1,112 @@
-// Combines the rows of a matrix into its first, in order: the arithmetic of a reduction.
+// Combines runs of numbers element by element, from left to right: the arithmetic of a reduction.
 
 typedef unsigned long long u64;
 
-// `Wrapping` is the type in which sums and products of `T` overflow without harm.
-template <typename T, typename Wrapping>
-__device__ void fold_rows(u64 data, u64 rows, u64 width, u64 pitch, u64 reduction) {
-    const u64 cols = width / sizeof(T), step = (u64)gridDim.x * blockDim.x;
-    for (u64 col = (u64)blockIdx.x * blockDim.x + threadIdx.x; col < cols; col += step) {
-        T all = ((T*)data)[col];
-        for (u64 row = 1; row < rows; ++row) {
-            const T next = ((T*)(data + row * pitch))[col];
-            if (reduction == 0) all = (T)((Wrapping)all + (Wrapping)next);
-            else if (reduction == 1) all = (T)((Wrapping)all * (Wrapping)next);
-            else if (reduction == 2) all = next > all ? next : all;
-            else all = next < all ? next : all;
+// A kind of number has the type that it is stored as, and the one that it is computed in. Integers are
+// added and multiplied as `Wrapping`, in which they overflow without harm.
+template <typename S, typename W>
+struct Plain {
+    typedef S Stored;
+    typedef W Wrapping;
+    static __device__ S load(S value) { return value; }
+    static __device__ S store(W value) { return (S)value; }
+};
+
+struct Half {
+    typedef unsigned short Stored;
+    typedef float Wrapping;
+    static __device__ float load(Stored bits) {
+        float value;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+        return value;
+    }
+    static __device__ Stored store(float value) {
+        Stored bits;
+        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+        return bits;
+    }
+};
+
+struct Brain {
+    typedef unsigned short Stored;
+    typedef float Wrapping;
+    static __device__ float load(Stored bits) { return __uint_as_float((unsigned)bits << 16); }
+    // Rounds to nearest, ties to even.
+    static __device__ Stored store(float value) {
+        const unsigned bits = __float_as_uint(value);
+        return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    }
+};
+
+// `reduction` counts the variants of the host's `Reduction`.
+template <typename Number>
+__device__ typename Number::Stored combine(typename Number::Stored all, typename Number::Stored next, u64 reduction) {
+    typedef typename Number::Wrapping Wrapping;
+    const auto a = Number::load(all), b = Number::load(next);
+    if (reduction == 0) return Number::store((Wrapping)a + (Wrapping)b);
+    if (reduction == 1) return Number::store((Wrapping)a * (Wrapping)b);
+    return (reduction == 2 ? b > a : b < a) ? next : all;
+}
+
+// One block's work: bytes `start..end` of `count` terms, whose addresses are at `terms`.
+struct Stretch {
+    u64 to, start, end, terms, count;
+};
+
+// Each thread takes `LANES` numbers with one load.
+template <typename Number, int LANES>
+__device__ void fold_lanes(const Stretch& stretch, const u64* terms, u64 reduction) {
+    struct __attribute__((aligned(LANES * sizeof(typename Number::Stored)))) Word {
+        typename Number::Stored lanes[LANES];
+    };
+#pragma unroll 1
+    for (u64 at = stretch.start + threadIdx.x * sizeof(Word); at < stretch.end; at += blockDim.x * sizeof(Word)) {
+        Word all = *(const Word*)(terms[0] + at);
+#pragma unroll 1
+        for (unsigned term = 1; term < stretch.count; ++term) {
+            const Word next = *(const Word*)(terms[term] + at);
+#pragma unroll
+            for (int lane = 0; lane < LANES; ++lane) {
+                all.lanes[lane] = combine<Number>(all.lanes[lane], next.lanes[lane], LANES > 1 ? 0 : reduction);
+            }
         }
-        ((T*)data)[col] = all;
+        *(Word*)(stretch.to + at) = all;
     }
 }
 
-// `operand` and `reduction` count the variants of the host's `Operand` and `Reduction`.
-extern "C" __global__ void fold(u64 data, u64 rows, u64 width, u64 pitch, u64 operand, u64 reduction) {
-    if (operand == 0) fold_rows<int, unsigned>(data, rows, width, pitch, reduction);
-    else if (operand == 1) fold_rows<unsigned, unsigned>(data, rows, width, pitch, reduction);
-    else if (operand == 2) fold_rows<long long, u64>(data, rows, width, pitch, reduction);
-    else if (operand == 3) fold_rows<u64, u64>(data, rows, width, pitch, reduction);
-    else if (operand == 4) fold_rows<float, float>(data, rows, width, pitch, reduction);
-    else fold_rows<double, double>(data, rows, width, pitch, reduction);
+template <typename Number>
+__device__ void fold_as(Stretch stretch, const u64* terms, u64 reduction) {
+    u64 odd = stretch.to | stretch.start;
+    for (unsigned term = 0; term < stretch.count; ++term) odd |= terms[term];
+    if (odd % 16 == 0 && reduction == 0) {
+        Stretch aligned = stretch;
+        stretch.start = aligned.end = stretch.end / 16 * 16;
+        fold_lanes<Number, 16 / sizeof(typename Number::Stored)>(aligned, terms, reduction);
+    }
+    fold_lanes<Number, 1>(stretch, terms, reduction);
+}
+
+// One block for each stretch, which has no more terms than the block has threads. `operand` counts the
+// variants of the host's `Operand`.
+extern "C" __global__ void fold(const u64* table, u64 operand, u64 reduction) {
+    // The table is in host memory, so each word of it crosses the bus once.
+    __shared__ Stretch stretch;
+    __shared__ u64 terms[256];
+    const u64 words = sizeof(Stretch) / sizeof(u64);
+    if (threadIdx.x < words) ((u64*)&stretch)[threadIdx.x] = table[blockIdx.x * words + threadIdx.x];
+    __syncthreads();
+    if (threadIdx.x < stretch.count) terms[threadIdx.x] = table[gridDim.x * words + stretch.terms + threadIdx.x];
+    __syncthreads();
+    if (operand == 0) fold_as<Plain<int, unsigned>>(stretch, terms, reduction);
+    else if (operand == 1) fold_as<Plain<unsigned, unsigned>>(stretch, terms, reduction);
+    else if (operand == 2) fold_as<Plain<long long, u64>>(stretch, terms, reduction);
+    else if (operand == 3) fold_as<Plain<u64, u64>>(stretch, terms, reduction);
+    else if (operand == 4) fold_as<Plain<float, float>>(stretch, terms, reduction);
+    else if (operand == 5) fold_as<Plain<double, double>>(stretch, terms, reduction);
+    else if (operand == 6) fold_as<Plain<signed char, unsigned>>(stretch, terms, reduction);
+    else if (operand == 7) fold_as<Plain<unsigned char, unsigned>>(stretch, terms, reduction);
+    else if (operand == 8) fold_as<Plain<short, unsigned>>(stretch, terms, reduction);
+    else if (operand == 9) fold_as<Plain<unsigned short, unsigned>>(stretch, terms, reduction);
+    else if (operand == 10) fold_as<Half>(stretch, terms, reduction);
+    else fold_as<Brain>(stretch, terms, reduction);
 }

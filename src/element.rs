@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 use serde::{Deserialize, Serialize};
 
@@ -98,6 +99,12 @@ mod sealed {
         U64,
         F32,
         F64,
+        I8,
+        U8,
+        I16,
+        U16,
+        F16,
+        Bf16,
     }
 }
 
@@ -206,7 +213,8 @@ pub enum Reduction {
     Min,
 }
 
-/// An element type that can be reduced: integers of 32 and 64 bits, and every [`Scalar`].
+/// An element type that can be reduced: integers of 8 to 64 bits, [`f16`](struct@f16), [`bf16`], and every [`Scalar`].
+/// Each step of a reduction rounds to the type.
 pub trait Reducible: Element + sealed::Reducible {}
 
 /// A reduction, and the numbers that it works on.
@@ -226,7 +234,8 @@ macro_rules! reducible {
     )*};
 }
 
-reducible!(i32: I32, u32: U32, i64: I64, u64: U64, f32: F32, f64: F64, Complex32: F32, Complex64: F64);
+reducible!(i8: I8, u8: U8, i16: I16, u16: U16, i32: I32, u32: U32, i64: I64, u64: U64);
+reducible!(f16: F16, bf16: Bf16, f32: F32, f64: F64, Complex32: F32, Complex64: F64);
 
 impl Fold {
     pub fn of<T: Reducible>(reduction: Reduction) -> Self {
@@ -235,6 +244,11 @@ impl Fold {
 
     /// The bytes in a number. A complex element is two.
     pub fn size(self) -> usize {
-        if matches!(self.operand, Operand::I32 | Operand::U32 | Operand::F32) { 4 } else { 8 }
+        match self.operand {
+            Operand::I8 | Operand::U8 => 1,
+            Operand::I16 | Operand::U16 | Operand::F16 | Operand::Bf16 => 2,
+            Operand::I32 | Operand::U32 | Operand::F32 => 4,
+            Operand::I64 | Operand::U64 | Operand::F64 => 8,
+        }
     }
 }

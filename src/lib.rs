@@ -42,6 +42,7 @@ mod io;
 mod job;
 mod layout;
 mod matrix;
+mod plan;
 mod transport;
 
 pub use collective::{Exchange, Parts, Received, Routed, Trail};
@@ -59,10 +60,11 @@ pub use group::{
 pub use job::{Job, Overrides, Run, StepReport};
 pub use layout::{Grid, Layout};
 pub use matrix::{DistMatrix, DistView, DistViewMut};
+pub use plan::{Algorithm, Chunks, Collective, Plan, PlanBuilder, PlanPair, PlanSummary};
 pub use transport::{Counters, Route, Transport};
-pub use {mpi, ndarray, num_complex};
+pub use {half, mpi, ndarray, num_complex};
 
 /// Compiles the manual's examples.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/gemm.md"))]
+#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/plans.md"), include_str!("../docs/gemm.md"))]
 struct Manual;

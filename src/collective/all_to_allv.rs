@@ -1,11 +1,14 @@
 //! all_to_allv: every rank sends a part of any size to every rank.
 
 use super::Parts;
-use super::pieces::{Pieces, announce, check_sizes, exchange};
+use super::course::Course;
+use super::itinerary::{Itinerary, Side};
+use super::pieces::{Pieces, announce, check_expected, sizes_of};
 use crate::comm::Comm;
-use crate::device::{Allocation, Copies, DeviceBuffer, Region, Space, View, ViewMut};
+use crate::device::{Allocation, Copies, DeviceBuffer, Space, View, ViewMut};
 use crate::element::Element;
 use crate::error::Result;
+use crate::plan::Plan;
 use crate::transport::{Key, progress};
 
 const CALL: &str = "all_to_allv";
@@ -20,82 +23,109 @@ pub struct Received<T: Element> {
     pub from: Parts,
 }
 
-/// The pieces to send and to receive, of elements of `size` bytes.
-pub(crate) fn cut<'a>(
+/// The pieces to send and to receive.
+pub(super) fn cut<'a>(
     comm: &Comm,
-    size: usize,
-    send: (Region<'a>, &Parts),
-    recv: (Region<'a>, &Parts),
+    plan: Option<&Plan>,
+    [send, recv]: &[Side<'a>; 2],
 ) -> Result<[Pieces<'a>; 2]> {
-    recv.1.check_apart()?;
-    Ok([send.1.cut(send.0, size, comm.size(), "send")?, recv.1.cut(recv.0, size, comm.size(), "receive")?])
+    if let Some(plan) = plan {
+        plan.check_fits(comm.size())?;
+        plan.check_parts(comm.rank(), 0, send.parts.iter()).and(plan.check_parts(
+            comm.rank(),
+            1,
+            recv.parts.iter(),
+        ))?;
+    }
+    recv.parts.check_apart()?;
+    Ok([send.cut(comm, "send")?, recv.cut(comm, "receive")?])
+}
+
+/// Checks the call `name`, and works out how it will go. `pieces` are those of the `sides`. Every rank
+/// must call it.
+pub(super) async fn settle<'a>(
+    comm: &Comm,
+    key: Key,
+    name: &str,
+    plan: Option<&Plan>,
+    sides: &[Side<'a>; 2],
+    pieces: Result<[Pieces<'a>; 2]>,
+) -> Result<(Course<'a>, Plan)> {
+    let size = sides[1].size;
+    let call = format!("{name}({size}-byte elements)");
+    let sent = pieces.as_ref().map(|[sends, _]| sizes_of(sends)).map_err(Clone::clone);
+    let (itinerary, pieces) = (Itinerary::agree(comm, key, &call, plan, sent, 1).await?, pieces?);
+    let course = check_expected(comm, name, size, &itinerary.coming, &pieces[1])
+        .and_then(|()| itinerary.course(comm, key, sides.each_ref(), pieces));
+    Ok((comm.confirm(key, &call, course).await?, itinerary.plan))
 }
 
 pub(crate) async fn all_to_allv(
     comm: &Comm,
     key: Key,
-    size: usize,
-    pieces: Result<[Pieces<'_>; 2]>,
+    plan: Option<&Plan>,
+    sides: [Side<'_>; 2],
 ) -> Result<()> {
-    let [sends, receives] = check_sizes(comm, key, CALL, size, pieces).await?;
-    exchange(comm, key, &sends, &receives).await
+    settle(comm, key, CALL, plan, &sides, cut(comm, plan, &sides)).await?.0.fly(comm).await
 }
 
-/// As [`all_to_allv`], where the pieces to send may overlap those to receive.
-pub(crate) async fn in_place(
-    comm: &Comm,
-    key: Key,
-    size: usize,
-    pieces: Result<[Pieces<'_>; 2]>,
-) -> Result<()> {
-    let mut spare = None;
+/// As [`all_to_allv`], where the parts to send may overlap those to receive.
+pub(crate) async fn in_place(comm: &Comm, key: Key, plan: Option<&Plan>, sides: [Side<'_>; 2]) -> Result<()> {
+    let (mut spare, device, pieces) = (None, comm.device(), cut(comm, plan, &sides));
+    let mut apart = sides.clone();
     let pieces = pieces.and_then(|[sends, receives]| {
-        let (device, originals): (_, Vec<_>) =
-            (comm.device(), sends.iter().map(|(_, piece)| *piece).collect());
-        originals.iter().try_for_each(|piece| device.check_owns(*piece))?;
-        let space = if originals.iter().any(Region::on_device) { Space::Device } else { Space::Host };
-        let len = originals.iter().fold(0, |len: usize, piece| len.saturating_add(piece.len()));
-        let (spare, mut copies) =
-            (spare.insert(Allocation::new(device, space, len)?).region(), Copies::default());
-        copies.pack(&originals, spare);
+        let originals: Vec<_> = sends.iter().map(|(_, piece)| *piece).collect();
+        let space = if sides[0].buffer.on_device() { Space::Device } else { Space::Host };
+        let parts = Parts::packed(sizes_of(&sends));
+        let (buffer, mut copies) =
+            (spare.insert(Allocation::new(device, space, parts.total())?).region(), Copies::default());
+        copies.pack(&originals, buffer);
         device.stream()?.scope(|queue| queue.copies(&copies))?;
-        let packed = Parts::packed(sends.iter().map(|(peer, piece)| (*peer, piece.len())));
-        Ok([packed.cut(spare, 1, comm.size(), "send")?, receives])
+        apart[0] = Side { buffer, parts, size: 1 };
+        Ok([apart[0].cut(comm, "send")?, receives])
     });
-    all_to_allv(comm, key, size, pieces).await
+    settle(comm, key, CALL, plan, &apart, pieces).await?.0.fly(comm).await
 }
 
-/// Sends `parts` of memory whose elements have `size` bytes. Returns what arrives, in order of rank
-/// and in new device memory, and its parts, which count rows if `parts` do.
+/// What [`deliver`] brought.
+pub(crate) struct Delivery {
+    /// In order of rank, in device memory.
+    pub data: Allocation,
+    /// They count rows if the parts that were sent do.
+    pub from: Parts,
+    /// The plan that it went by.
+    pub plan: Plan,
+}
+
+/// Sends parts to ranks that do not know their sizes.
 pub(crate) async fn deliver(
     comm: &Comm,
     key: Key,
-    size: usize,
-    send: Result<(Region<'_>, &Parts)>,
-) -> Result<(Allocation, Parts)> {
-    let of_rows = send.as_ref().is_ok_and(|(_, parts)| parts.counts_rows());
-    let unit = send.as_ref().map_or(0, |(data, _)| if of_rows { data.geometry()[1] } else { size });
+    plan: Option<&Plan>,
+    send: Result<Side<'_>>,
+) -> Result<Delivery> {
+    let (of_rows, unit) = send.as_ref().map_or((false, 0), |send| (send.parts.counts_rows(), send.unit()));
     let call = format!("{CALL}(discovering {} of {unit} bytes)", if of_rows { "rows" } else { "elements" });
-    let cut = send.and_then(|(data, parts)| {
-        comm.device().check_owns(data)?;
-        Ok((parts.cut(data, size, comm.size(), "send")?, parts))
+    let cut = send.and_then(|send| {
+        plan.map_or(Ok(()), |plan| plan.check_parts(comm.rank(), 0, send.parts.iter()))?;
+        Ok((send.cut(comm, "send")?, send))
     });
-    let counts = cut.as_ref().map(|(_, parts)| parts.iter().map(|(peer, span)| (peer, span.len())).collect());
-    let arriving = Parts::packed(announce(comm, key, &call, counts.map_err(Clone::clone)).await?);
-    let room = Allocation::new(comm.device(), Space::Device, arriving.total().saturating_mul(unit));
-    let room = comm.confirm(key, &call, room).await?;
-    let receives = arriving.clone().of_rows().cut(
-        room.region().shaped(arriving.total(), unit),
-        1,
-        comm.size(),
-        "receive",
-    )?;
-    exchange(comm, key, &cut?.0, &receives).await?;
-    Ok((room, if of_rows { arriving.of_rows() } else { arriving }))
+    let counts = cut.as_ref().map(|(_, send)| send.parts.sizes()).map_err(Clone::clone);
+    let (itinerary, (sends, send)) = (Itinerary::agree(comm, key, &call, plan, counts, unit).await?, cut?);
+    let from = Parts::packed(itinerary.coming.iter().copied());
+    let data = Allocation::new(comm.device(), Space::Device, from.total().saturating_mul(unit));
+    let course = data.as_ref().map_err(Clone::clone).and_then(|data| {
+        plan.map_or(Ok(()), |plan| plan.check_parts(comm.rank(), 1, from.iter()))?;
+        let recv =
+            Side { buffer: data.region().shaped(from.total(), unit), parts: from.clone().of_rows(), size: 1 };
+        itinerary.course(comm, key, [&send, &recv], [sends, recv.cut(comm, "receive")?])
+    });
+    comm.confirm(key, &call, course).await?.fly(comm).await?;
+    Ok(Delivery { data: data?, from: if of_rows { from.of_rows() } else { from }, plan: itinerary.plan })
 }
 
 impl<T: Element> Received<T> {
-    pub(crate) fn of((data, from): (Allocation, Parts)) -> Self {
+    pub(crate) fn of(Delivery { data, from, .. }: Delivery) -> Self {
         Self { data: DeviceBuffer::of(data), from }
     }
 }
@@ -133,14 +163,36 @@ impl Comm {
         recv: impl Into<ViewMut<'a, T>>,
         recv_parts: impl Into<Parts>,
     ) -> Result<()> {
-        let (meeting, size) = (self.meeting(CALL)?, size_of::<T>());
-        let (key, send, recv) = (self.next_key(), send.into().region(), recv.into().region());
-        let pieces = cut(self, size, (send, &send_parts.into()), (recv, &recv_parts.into()));
-        let shown = pieces.as_ref().ok().map(|[sends, receives]| [&sends[..], &receives[..]]);
-        if meeting.map_or(Ok(false), |meeting| meeting.exchange(self.engine(), key, size, shown))? {
-            return Ok(());
+        let sides = [
+            Side::of::<T>(send.into().region(), send_parts),
+            Side::of::<T>(recv.into().region(), recv_parts),
+        ];
+        let (meeting, key) = (self.meeting(CALL)?, self.next_key());
+        if let Some(meeting) = meeting {
+            let pieces = cut(self, None, &sides);
+            let shown = pieces.as_ref().ok().map(|[sends, receives]| [&sends[..], &receives[..]]);
+            if meeting.exchange(self.engine(), key, size_of::<T>(), shown)? {
+                return Ok(());
+            }
         }
-        progress::block_on(all_to_allv(self, key, size, pieces))
+        progress::block_on(all_to_allv(self, key, None, sides))
+    }
+
+    /// As [`all_to_allv`](Self::all_to_allv), along the way that an alltoall `plan` gives each pair's part.
+    /// Every rank must hold the same plan. If that states sizes, the parts must be [those](Plan::parts).
+    pub fn all_to_allv_with<'a, T: Element>(
+        &self,
+        plan: &Plan,
+        send: impl Into<View<'a, T>>,
+        send_parts: impl Into<Parts>,
+        recv: impl Into<ViewMut<'a, T>>,
+        recv_parts: impl Into<Parts>,
+    ) -> Result<()> {
+        let sides = [
+            Side::of::<T>(send.into().region(), send_parts),
+            Side::of::<T>(recv.into().region(), recv_parts),
+        ];
+        progress::block_on(all_to_allv(self, self.next_key(), Some(plan), sides))
     }
 
     /// As [`all_to_allv`](Self::all_to_allv) within one buffer, where the parts to send and to
@@ -153,9 +205,13 @@ impl Comm {
     ) -> Result<()> {
         // The other ranks may be in `all_to_allv`, whose first call sets this up.
         self.meeting(CALL)?;
-        let (data, size) = (data.into().region(), size_of::<T>());
-        let pieces = cut(self, size, (data, &send_parts.into()), (data, &recv_parts.into()));
-        progress::block_on(in_place(self, self.next_key(), size, pieces))
+        let data = data.into().region();
+        progress::block_on(in_place(
+            self,
+            self.next_key(),
+            None,
+            [Side::of::<T>(data, send_parts), Side::of::<T>(data, recv_parts)],
+        ))
     }
 
     /// As [`all_to_allv`](Self::all_to_allv) where the receivers do not know the sizes. What
@@ -165,19 +221,16 @@ impl Comm {
         send: impl Into<View<'a, T>>,
         parts: impl Into<Parts>,
     ) -> Result<Received<T>> {
-        let (send, parts) = (send.into().region(), parts.into());
-        progress::block_on(deliver(self, self.next_key(), size_of::<T>(), Ok((send, &parts))))
-            .map(Received::of)
+        let send = Side::of::<T>(send.into().region(), parts);
+        progress::block_on(deliver(self, self.next_key(), None, Ok(send))).map(Received::of)
     }
 
     /// The parts that this rank would receive, packed in order of rank, if each rank sent its `parts`.
     pub fn discover(&self, parts: impl Into<Parts>) -> Result<Parts> {
         let parts = parts.into();
-        let counts = parts
-            .check_ranks(self.size(), "send")
-            .map(|()| parts.iter().map(|(peer, span)| (peer, span.len())).collect());
+        let counts = parts.check_ranks(self.size(), "send").map(|()| parts.sizes());
         let arriving =
-            Parts::packed(progress::block_on(announce(self, self.next_key(), "discover", counts))?);
+            Parts::packed(progress::block_on(announce(self, self.next_key(), "discover", counts, [0; 2]))?.0);
         Ok(if parts.counts_rows() { arriving.of_rows() } else { arriving })
     }
 }

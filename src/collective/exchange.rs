@@ -1,22 +1,20 @@
-//! An all_to_allv that is checked once and then repeated.
+//! A collective call that is checked once and then repeated.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 
-use rustc_hash::FxHashMap;
-
-use super::Parts;
-use super::all_to_allv::cut;
-use super::pieces::{check_sizes, transfers};
-use crate::comm::{Ballot, Comm, decode, encode};
+use super::all_to_allv::{cut, settle};
+use super::course::Course;
+use super::{Parts, PlanCall, Side};
+use crate::comm::Comm;
 use crate::device::{Region, View, ViewMut, Writable, hold_mut};
-use crate::element::Element;
-use crate::error::Result;
-use crate::transport::{Card, Prepared, Wiring, progress};
+use crate::element::{Element, Reducible};
+use crate::error::{Result, error};
+use crate::plan::Plan;
+use crate::transport::progress;
 
-/// An all_to_allv between two buffers, which it holds. [`Comm::prepare`] has checked the sizes and
-/// settled the routes, so a run asks the other ranks nothing.
+/// An all_to_allv, or a plan's collective, between two buffers, which it holds. [`Comm::prepare`] has checked
+/// the sizes and settled the routes, so a run asks the other ranks nothing.
 ///
 /// Every rank must run it equally often, and the exchanges of a communicator in the same order.
 ///
@@ -35,9 +33,11 @@ use crate::transport::{Card, Prepared, Wiring, progress};
 /// # Ok::<(), rankweave::Error>(())
 /// ```
 pub struct Exchange<'a, T> {
-    pub(crate) prepared: Prepared<'a>,
-    /// To send and to receive.
-    buffers: [(Region<'a>, Parts); 2],
+    course: Course<'a>,
+    plan: Plan,
+    /// To send and to receive. Only an all_to_allv has parts.
+    buffers: [Region<'a>; 2],
+    parts: Option<[Parts; 2]>,
     /// The buffers that it owns.
     _kept: Box<dyn Send + 'a>,
     comm: Comm,
@@ -54,86 +54,118 @@ impl Comm {
         recv: impl Writable<'a, T, Kept: Send>,
         recv_parts: impl Into<Parts>,
     ) -> Result<Exchange<'a, T>> {
-        let ((send, kept_send), (recv, kept_recv)) = (hold_mut(send), hold_mut(recv));
-        let buffers = [(send.region(), send_parts.into()), (recv.region(), recv_parts.into())];
-        let prepared = progress::block_on(self.wire(size_of::<T>(), &buffers))?;
-        Ok(Exchange {
-            prepared,
-            buffers,
-            _kept: Box::new((kept_send, kept_recv)),
-            comm: self.clone(),
-            element: PhantomData,
-        })
+        self.prepare_parts(None, send, send_parts.into(), recv, recv_parts.into())
     }
 
-    async fn wire<'a>(&self, size: usize, [send, recv]: &[(Region<'a>, Parts); 2]) -> Result<Prepared<'a>> {
-        const CALL: &str = "prepare";
-        let (key, pieces) = (self.next_key(), cut(self, size, (send.0, &send.1), (recv.0, &recv.1)));
-        let [sends, receives] = check_sizes(self, key, CALL, size, pieces).await?;
-        let team = self.team();
-        let wiring = Wiring::new(
-            self.engine(),
-            team.iter().map(|&rank| self.member(rank)).collect(),
-            &transfers(self, key, &sends, &receives),
-        );
-        let peers = sends.iter().chain(&receives).map(|(peer, _)| *peer).chain(team);
-        let ranks: FxHashMap<_, _> = peers.map(|rank| (self.member(rank), rank)).collect();
-        let ballot = wiring.as_ref().map_err(Clone::clone).map(|wiring| Ballot {
-            parcels: wiring.cards().iter().map(|(member, card)| (ranks[member], encode(card))).collect(),
-            least: (!send.0.on_device()).into(),
-            notice: None,
-        });
-        let ballot = self.vote(key, CALL, ballot).await?;
-        let lane = if ballot.least == 0 { self.lane()? } else { None };
-        let cards = ballot.parcels.iter().map(|(rank, card)| Ok((self.member(*rank), decode(card)?)));
-        let rank_of = |member| ranks[&member];
-        let prepared = cards
-            .collect::<Result<BTreeMap<usize, Card>>>()
-            .and_then(|cards| wiring?.finish(&cards, lane.map(|lane| (lane, &rank_of as _))));
-        let mut prepared = self.confirm(key, CALL, prepared).await?;
-        self.or_poison(prepared.connect().await).map(|()| prepared)
+    /// As [`prepare`](Self::prepare), for an [`all_to_allv_with`](Self::all_to_allv_with) a plan.
+    pub fn prepare_with<'a, T: Element>(
+        &self,
+        plan: &Plan,
+        send: impl Writable<'a, T, Kept: Send>,
+        send_parts: impl Into<Parts>,
+        recv: impl Writable<'a, T, Kept: Send>,
+        recv_parts: impl Into<Parts>,
+    ) -> Result<Exchange<'a, T>> {
+        self.prepare_parts(Some(plan), send, send_parts.into(), recv, recv_parts.into())
+    }
+
+    fn prepare_parts<'a, T: Element>(
+        &self,
+        plan: Option<&Plan>,
+        send: impl Writable<'a, T, Kept: Send>,
+        send_parts: Parts,
+        recv: impl Writable<'a, T, Kept: Send>,
+        recv_parts: Parts,
+    ) -> Result<Exchange<'a, T>> {
+        let ((send, kept_send), (recv, kept_recv)) = (hold_mut(send), hold_mut(recv));
+        let sides = [Side::of::<T>(send.region(), send_parts), Side::of::<T>(recv.region(), recv_parts)];
+        let settled = progress::block_on(settle(
+            self,
+            self.next_key(),
+            "prepare",
+            plan,
+            &sides,
+            cut(self, plan, &sides),
+        ))?;
+        let parts = Some(sides.map(|side| side.parts));
+        Exchange::new(self, settled, [send.region(), recv.region()], parts, Box::new((kept_send, kept_recv)))
+    }
+
+    /// As [`prepare`](Self::prepare), for a [`run_plan`](Self::run_plan).
+    pub fn prepare_plan<'a, T: Reducible>(
+        &self,
+        plan: &Plan,
+        send: impl Writable<'a, T, Kept: Send>,
+        recv: impl Writable<'a, T, Kept: Send>,
+    ) -> Result<Exchange<'a, T>> {
+        let ((send, kept_send), (recv, kept_recv)) = (hold_mut(send), hold_mut(recv));
+        let (call, buffers) = (PlanCall::of::<T>(plan), [send.region(), recv.region()]);
+        let course = progress::block_on(call.settle(self, self.next_key(), Some(buffers[0]), buffers[1]))?;
+        Exchange::new(self, (course, call.plan), buffers, None, Box::new((kept_send, kept_recv)))
     }
 }
 
-impl<T: Element> Exchange<'_, T> {
+impl<'a, T: Element> Exchange<'a, T> {
+    fn new(
+        comm: &Comm,
+        (course, plan): (Course<'a>, Plan),
+        buffers: [Region<'a>; 2],
+        parts: Option<[Parts; 2]>,
+        kept: Box<dyn Send + 'a>,
+    ) -> Result<Self> {
+        let mut exchange =
+            Self { course, plan, buffers, parts, _kept: kept, comm: comm.clone(), element: PhantomData };
+        progress::block_on(exchange.course.prepare(comm)).map(|()| exchange)
+    }
+
     /// Exchanges what the buffer to send holds now.
     pub fn run(&mut self) -> Result<()> {
-        self.prepared.run()
+        self.course.run(&self.comm)
+    }
+
+    pub(crate) async fn fly(&mut self) -> Result<()> {
+        self.course.fly(&self.comm).await
+    }
+
+    /// The plan that it was given, or the built-in one that was picked for it.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
     }
 
     /// The buffer to send.
     pub fn send_mut(&mut self) -> ViewMut<'_, T> {
-        ViewMut::of(self.buffers[0].0)
+        ViewMut::of(self.buffers[0])
     }
 
     /// The buffer that receives.
     pub fn recv(&self) -> View<'_, T> {
-        View::of(self.buffers[1].0)
+        View::of(self.buffers[1])
     }
 
     /// Both buffers at once: the one to send, and the one that receives.
     pub fn buffers_mut(&mut self) -> (ViewMut<'_, T>, ViewMut<'_, T>) {
-        (ViewMut::of(self.buffers[0].0), ViewMut::of(self.buffers[1].0))
+        (ViewMut::of(self.buffers[0]), ViewMut::of(self.buffers[1]))
     }
 
     /// Prepares the way back: each part of `send` goes to the rank that this exchange receives that
     /// part from, and lands in `recv` where that rank sends it from. Every rank must call it.
     ///
-    /// The elements may be of another type, and rows of another length.
+    /// The elements may be of another type, and rows of another length. It picks its own algorithm.
     pub fn reversed<'b, U: Element>(
         &self,
         send: impl Writable<'b, U, Kept: Send>,
         recv: impl Writable<'b, U, Kept: Send>,
     ) -> Result<Exchange<'b, U>> {
-        self.comm.prepare(send, &self.buffers[1].1, recv, &self.buffers[0].1)
+        let parts = self
+            .parts
+            .as_ref()
+            .ok_or_else(|| error!(Invalid, "only an all_to_allv has a way back").agreed())?;
+        self.comm.prepare(send, &parts[1], recv, &parts[0])
     }
 }
 
 impl<T> fmt::Debug for Exchange<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Exchange")
-            .field("send", &self.buffers[0].1)
-            .field("recv", &self.buffers[1].1)
-            .finish()
+        f.debug_struct("Exchange").field("plan", &self.plan).field("parts", &self.parts).finish()
     }
 }

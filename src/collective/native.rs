@@ -28,7 +28,10 @@ pub(super) fn delegate(
 ) -> Result<bool> {
     let is_reduce = matches!(native, Native::Reduce(..));
     // Within a node, only a reduction takes more than one step of direct copies.
-    if comm.size() == 1 || comm.is_all_ipc() && !is_reduce {
+    // MPI and NCCL each lack some of the narrow numbers.
+    let is_narrow =
+        matches!(native, Native::Reduce(fold, _) | Native::ReduceScatter(fold) if fold.size() < 4);
+    if comm.size() == 1 || comm.is_all_ipc() && !is_reduce || is_narrow {
         return Ok(false);
     }
     let suits = |buffer: &Region<'_>| {

@@ -75,6 +75,11 @@ impl Parts {
         self.spans.iter().fold(0, |total, (_, span)| total.saturating_add(span.len()))
     }
 
+    /// The length of each part that is not empty.
+    pub(crate) fn sizes(&self) -> Vec<(usize, usize)> {
+        self.iter().map(|(rank, span)| (rank, span.len())).collect()
+    }
+
     pub(crate) fn counts_rows(&self) -> bool {
         self.of_rows
     }

@@ -8,19 +8,54 @@ use crate::transport::{Key, Transfer, amount};
 /// The memory for each of some ranks, in order of rank.
 pub(crate) type Pieces<'a> = Vec<(usize, Region<'a>)>;
 
-/// Tells each rank what this one has for it, and returns what each has for this one.
+/// A size for each of some ranks, in order of rank.
+pub(crate) type Sizes = Vec<(usize, usize)>;
+
+pub(super) fn sizes_of(pieces: &Pieces<'_>) -> Sizes {
+    pieces.iter().map(|(peer, piece)| (*peer, piece.len())).collect()
+}
+
+pub(super) fn size_for(sizes: &Sizes, peer: usize) -> usize {
+    sizes.binary_search_by_key(&peer, |entry| entry.0).map_or(0, |at| sizes[at].1)
+}
+
+/// Tells each rank what this one has for it. Returns what each has for this one, and the greatest of
+/// all ranks' `most`.
 pub(super) async fn announce(
     comm: &Comm,
     key: Key,
     call: &str,
-    sizes: Result<Vec<(usize, usize)>>,
-) -> Result<Vec<(usize, usize)>> {
+    sizes: Result<Sizes>,
+    most: [usize; 2],
+) -> Result<(Sizes, [usize; 2])> {
     let ballot = sizes.map(|sizes| Ballot {
         parcels: sizes.into_iter().map(|(peer, size)| (peer, encode(&size))).collect(),
+        most,
         ..Ballot::default()
     });
     let ballot = comm.vote(key, call, ballot).await?;
-    ballot.parcels.iter().map(|(peer, size)| Ok((*peer, decode(size)?))).collect()
+    let coming = ballot.parcels.iter().map(|(peer, size)| Ok((*peer, decode(size)?)));
+    Ok((coming.collect::<Result<_>>()?, ballot.most))
+}
+
+/// Fails unless every piece that is coming is expected, with its size. Elements have `unit` bytes.
+pub(super) fn check_expected(
+    comm: &Comm,
+    name: &str,
+    unit: usize,
+    coming: &Sizes,
+    receives: &Pieces<'_>,
+) -> Result<()> {
+    let expected = &sizes_of(receives);
+    let mut peers = coming.iter().chain(expected).map(|&(peer, _)| peer);
+    peers.find(|&peer| size_for(coming, peer) != size_for(expected, peer)).map_or(Ok(()), |peer| {
+        let [sent, expected] = [coming, expected].map(|sizes| amount(size_for(sizes, peer), unit));
+        Err(error!(
+            Invalid,
+            "{name}: rank {peer} sends {sent} to rank {}, which expects {expected}",
+            comm.rank()
+        ))
+    })
 }
 
 /// Returns `pieces`, or fails on all ranks unless every piece that is sent is expected, with its size.
@@ -32,30 +67,12 @@ pub(super) async fn check_sizes<'a>(
     pieces: Result<[Pieces<'a>; 2]>,
 ) -> Result<[Pieces<'a>; 2]> {
     let call = format!("{name}({unit}-byte elements)");
-    let sizes = |side: usize| -> Result<Vec<_>> {
-        let pieces = &pieces.as_ref().map_err(Clone::clone)?[side];
-        pieces.iter().try_for_each(|(_, piece)| comm.device().check_owns(*piece))?;
-        Ok(pieces.iter().map(|(peer, piece)| (*peer, piece.len())).collect())
-    };
-    let coming = announce(comm, key, &call, sizes(1).and(sizes(0))).await?;
-    let expected = sizes(1)?;
-    let of = |list: &[(usize, usize)], peer| {
-        list.binary_search_by_key(&peer, |entry| entry.0).map_or(0, |at| list[at].1)
-    };
-    let odd = coming
-        .iter()
-        .chain(&expected)
-        .map(|&(peer, _)| peer)
-        .find(|&peer| of(&coming, peer) != of(&expected, peer));
-    let verdict = odd.map_or(Ok(()), |peer| {
-        let [sent, expected] = [&coming, &expected].map(|list| amount(of(list, peer), unit));
-        Err(error!(
-            Invalid,
-            "{name}: rank {peer} sends {sent} to rank {}, which expects {expected}",
-            comm.rank()
-        ))
+    let sent = pieces.as_ref().map_err(Clone::clone).and_then(|pieces| {
+        pieces.iter().flatten().try_for_each(|(_, piece)| comm.device().check_owns(*piece))?;
+        Ok(sizes_of(&pieces[0]))
     });
-    comm.confirm(key, &call, verdict).await.and(pieces)
+    let ((coming, _), pieces) = (announce(comm, key, &call, sent, [0; 2]).await?, pieces?);
+    comm.confirm(key, &call, check_expected(comm, name, unit, &coming, &pieces[1])).await.map(|()| pieces)
 }
 
 /// The transfers of pieces.

@@ -9,7 +9,7 @@ use super::Parts;
 use super::native::delegate;
 use super::pieces::{Pieces, check_sizes, exchange};
 use crate::comm::Comm;
-use crate::device::{Allocation, Copies, Region, Space, View, ViewMut};
+use crate::device::{Allocation, Copies, Folding, Region, Space, View, ViewMut};
 use crate::element::{Fold, Reducible, Reduction};
 use crate::error::{Result, ensure};
 use crate::transport::{Key, Native, progress};
@@ -59,23 +59,27 @@ impl Combine {
         (0..comm.size()).map(|rank| (rank, room.region().bytes(rank * len..(rank + 1) * len))).collect()
     }
 
-    /// Sends the shares, and combines those that arrive into the first row of `room`, which it
-    /// copies to `also`.
+    /// Sends the shares, and combines those that arrive in `room` into `recv`, or else into the first.
     async fn scatter(
         self,
         comm: &Comm,
         key: Key,
         shares: &Pieces<'_>,
         room: &Allocation,
-        also: Option<Region<'_>>,
+        recv: Option<Region<'_>>,
     ) -> Result<()> {
         let rows = Self::rows(comm, room);
         exchange(comm, key, shares, &rows).await?;
         let combined = async {
             let mut stream = comm.device().urgent_stream()?;
             let mut queue = stream.queue();
-            queue.fold(room.region().shaped(comm.size(), rows[0].1.len()), self.fold)?;
-            also.map_or(Ok(()), |also| queue.copies(&Copies::one(rows[0].1, also)))?;
+            let (first, terms) = (rows[0].1, rows.iter().map(|(_, row)| *row).collect());
+            let is_direct = |recv: &Region<'_>| recv.is_contiguous() && recv.on_device() == first.on_device();
+            if !first.is_empty() {
+                queue.fold(&[Folding { to: recv.filter(is_direct).unwrap_or(first), terms }], self.fold)?;
+            }
+            recv.filter(|recv| !is_direct(recv))
+                .map_or(Ok(()), |recv| queue.copies(&Copies::one(first, recv)))?;
             progress::until_true(|| queue.is_idle()).await
         };
         comm.or_poison(combined.await)

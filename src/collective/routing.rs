@@ -3,11 +3,13 @@
 use rustc_hash::FxHashMap;
 
 use super::Parts;
-use super::all_to_allv::deliver;
+use super::all_to_allv::{Delivery, deliver};
+use super::itinerary::Side;
 use crate::comm::Comm;
 use crate::device::{Allocation, Device, DeviceBuffer, Gather, Region, Space, View};
 use crate::element::Element;
 use crate::error::{Result, counted, ensure, error};
+use crate::plan::Plan;
 use crate::transport::{Key, progress};
 
 /// What [`Comm::route_rows`] brought to this rank.
@@ -32,7 +34,7 @@ pub struct Trail {
 }
 
 impl<T: Element> Routed<T> {
-    pub(crate) fn of((rows, trail): (Allocation, Trail)) -> Self {
+    pub(crate) fn of((rows, trail, _): (Allocation, Trail, Plan)) -> Self {
         Self { rows: DeviceBuffer::of(rows), from: trail.received.clone(), trail }
     }
 }
@@ -77,13 +79,14 @@ fn reorder(device: &Device, rows: Region<'_>, order: &[u64]) -> Result<Allocatio
     Ok(sorted)
 }
 
-/// Sends each of `rows` to its destination. Returns what arrived, and how.
+/// Sends each of `rows` to its destination. Returns what arrived, from where, and by which plan.
 pub(crate) async fn route_rows(
     comm: &Comm,
     key: Key,
+    plan: Option<&Plan>,
     rows: Region<'_>,
     destinations: &[usize],
-) -> Result<(Allocation, Trail)> {
+) -> Result<(Allocation, Trail, Plan)> {
     let [count, width, _] = rows.geometry();
     let packed = (|| {
         ensure!(
@@ -97,18 +100,18 @@ pub(crate) async fn route_rows(
         Ok((parts, order, sorted))
     })();
     let outgoing = packed.as_ref().map_err(Clone::clone).map(|(parts, _, sorted)| {
-        (sorted.as_ref().map_or(rows, |sorted| sorted.region().shaped(count, width)), parts)
+        Side::of::<u8>(sorted.as_ref().map_or(rows, |sorted| sorted.region().shaped(count, width)), parts)
     });
-    let (arrived, received) = deliver(comm, key, 1, outgoing).await?;
-    packed.map(|(sent, order, _)| (arrived, Trail { sent, received, order }))
+    let Delivery { data, from, plan } = deliver(comm, key, plan, outgoing).await?;
+    packed.map(|(sent, order, _)| (data, Trail { sent, received: from, order }, plan))
 }
 
 /// Sends each of `rows` back along `trail`. Returns what arrived, in the order that was routed.
 pub(crate) async fn route_back(comm: &Comm, key: Key, trail: &Trail, rows: Region<'_>) -> Result<Allocation> {
     let ([count, width, _], came) = (rows.geometry(), trail.received.total());
     let wrong = || error!(Invalid, "there are {} to send back, but {came} came", counted(count, "row"));
-    let (arrived, from) =
-        deliver(comm, key, 1, (count == came).then_some((rows, &trail.received)).ok_or_else(wrong)).await?;
+    let send = (count == came).then(|| Side::of::<u8>(rows, &trail.received)).ok_or_else(wrong);
+    let Delivery { data: arrived, from, .. } = deliver(comm, key, None, send).await?;
     let unsorted = (|| {
         ensure!(from == trail.sent, "the ranks' trails are not from the same call");
         let Some(order) = &trail.order else { return Ok(arrived) };
@@ -127,7 +130,7 @@ impl Comm {
         rows: impl Into<View<'a, T>>,
         destinations: &[usize],
     ) -> Result<Routed<T>> {
-        let routing = route_rows(self, self.next_key(), rows.into().region(), destinations);
+        let routing = route_rows(self, self.next_key(), None, rows.into().region(), destinations);
         progress::block_on(routing).map(Routed::of)
     }
 

@@ -200,6 +200,11 @@ impl Comm {
         })
     }
 
+    /// For each rank, a number that is equal for those of a node.
+    pub(crate) fn nodes(&self) -> Vec<usize> {
+        self.0.circle.members.iter().map(|&member| self.topology().ranks()[member].node).collect()
+    }
+
     /// Whether each of these ranks can read every other's device memory.
     pub(crate) fn is_all_ipc(&self) -> bool {
         self.routes().iter().all(|&route| route == Route::Ipc)

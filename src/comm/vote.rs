@@ -19,6 +19,8 @@ use crate::transport::{Engine, Key, progress};
 pub(crate) struct Ballot {
     /// Afterwards, the least of all ranks'.
     pub least: u64,
+    /// Afterwards, each is the greatest of all ranks'.
+    pub most: [usize; 2],
     /// By rank: for it beforehand, and from it afterwards. In order of rank afterwards.
     pub parcels: Vec<(usize, Vec<u8>)>,
     /// For every rank. Afterwards these are among the parcels.
@@ -27,7 +29,7 @@ pub(crate) struct Ballot {
 
 impl Default for Ballot {
     fn default() -> Self {
-        Self { least: u64::MAX, parcels: Vec::new(), notice: None }
+        Self { least: u64::MAX, most: [0; 2], parcels: Vec::new(), notice: None }
     }
 }
 
@@ -39,6 +41,7 @@ struct Knowledge {
     fault: Option<(usize, Error)>,
     any_healthy: bool,
     least: u64,
+    most: [usize; 2],
     notices: std::collections::BTreeMap<usize, Vec<u8>>,
 }
 
@@ -61,6 +64,7 @@ impl Knowledge {
         self.fault = self.fault.take().into_iter().chain(other.fault).min_by_key(|(rank, _)| *rank);
         self.any_healthy |= other.any_healthy;
         self.least = self.least.min(other.least);
+        self.most = [0, 1].map(|index| self.most[index].max(other.most[index]));
         self.notices.extend(other.notices);
     }
 
@@ -109,6 +113,7 @@ impl Circle {
             any_healthy: fault.is_none(),
             fault,
             least: ballot.least,
+            most: ballot.most,
             notices: ballot.notice.map(|notice| (me, notice)).into_iter().collect(),
         };
         let mut parcels: Vec<_> =
@@ -128,7 +133,7 @@ impl Circle {
         let mut parcels: Vec<_> =
             parcels.into_iter().map(|parcel| (parcel.from, parcel.bytes)).chain(known.notices).collect();
         parcels.sort_by_key(|(from, _)| *from);
-        Ok(Ballot { least: known.least, parcels, notice: None })
+        Ok(Ballot { least: known.least, most: known.most, parcels, notice: None })
     }
 }
 

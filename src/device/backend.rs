@@ -70,8 +70,8 @@ pub(crate) trait RawQueue: Send {
 
     unsafe fn scale(&mut self, region: Region<'_>, scalar: ScalarType, by: Complex64) -> Result<()>;
 
-    /// Combines the rows of `region` into its first, in order.
-    unsafe fn fold(&mut self, region: Region<'_>, fold: Fold) -> Result<()>;
+    /// Runs a batch of foldings that do not depend on each other.
+    unsafe fn fold(&mut self, batch: &[Folding<'_>], fold: Fold) -> Result<()>;
 
     /// No dimension is zero, and neither is alpha.
     unsafe fn gemm(&mut self, gemm: &LocalGemm<'_>) -> Result<()>;
@@ -110,6 +110,14 @@ pub(crate) struct Gather<'a> {
     pub rows: Option<Region<'a>>,
     pub cols: Option<Region<'a>>,
     pub size: usize,
+}
+
+/// Combines `terms` from left to right into `to`, which may be the first of them. All are contiguous, of
+/// one length that is not 0, and in the memory of the queue's device.
+#[derive(Clone, Debug)]
+pub(crate) struct Folding<'a> {
+    pub to: Region<'a>,
+    pub terms: Vec<Region<'a>>,
 }
 
 /// C = alpha op(A) op(B) + beta C on row-major matrices in device memory. When beta is zero, C is

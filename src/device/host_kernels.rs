@@ -10,7 +10,7 @@ use faer::linalg::matmul::matmul_with_conj;
 use faer::{Accum, Conj, MatMut, MatRef, Par};
 use num_complex::Complex64;
 
-use super::backend::{Gather, LocalGemm};
+use super::backend::{Folding, Gather, LocalGemm};
 use super::region::{Copy, Region};
 use crate::element::{Fold, Op, Operand, Reduction, Scalar, ScalarType, with_scalar};
 
@@ -88,13 +88,34 @@ pub(super) unsafe fn scale(region: &Region<'_>, scalar: ScalarType, by: Complex6
     });
 }
 
-pub(super) unsafe fn fold(region: &Region<'_>, Fold { operand, reduction }: Fold) {
-    unsafe fn rows<T: std::marker::Copy>(region: &Region<'_>, combine: impl Fn(T, T) -> T) {
-        let len = region.width / size_of::<T>();
-        // SAFETY: see the module's contract; the rows do not overlap.
-        let numbers = |index| unsafe { std::slice::from_raw_parts_mut(row(region, index).cast::<T>(), len) };
-        for index in 1..region.rows {
-            numbers(0).iter_mut().zip(numbers(index)).for_each(|(all, next)| *all = combine(*all, *next));
+pub(super) unsafe fn fold(folding: &Folding<'_>, Fold { operand, reduction }: Fold) {
+    unsafe fn run<T: std::marker::Copy>(Folding { to, terms }: &Folding<'_>, combine: impl Fn(T, T) -> T) {
+        /// The result stays in the first-level cache while the terms go by.
+        const BLOCK: usize = 8 << 10;
+        for start in (0..to.len()).step_by(BLOCK) {
+            let len = BLOCK.min(to.len() - start) / size_of::<T>();
+            // SAFETY: see the module's contract. The first term is read through this only if it is not the result.
+            let term = |index: usize| unsafe {
+                std::slice::from_raw_parts((terms[index].address + start) as *const T, len)
+            };
+            // SAFETY: see the module's contract.
+            let all = unsafe { std::slice::from_raw_parts_mut((to.address + start) as *mut T, len) };
+            let done = match terms[0].address == to.address {
+                true => 1,
+                false if terms.len() == 1 => {
+                    all.copy_from_slice(term(0));
+                    1
+                }
+                false => {
+                    all.iter_mut()
+                        .zip(term(0).iter().zip(term(1)))
+                        .for_each(|(all, (a, b))| *all = combine(*a, *b));
+                    2
+                }
+            };
+            for index in done..terms.len() {
+                all.iter_mut().zip(term(index)).for_each(|(all, next)| *all = combine(*all, *next));
+            }
         }
     }
     macro_rules! fold {
@@ -102,10 +123,10 @@ pub(super) unsafe fn fold(region: &Region<'_>, Fold { operand, reduction }: Fold
             // SAFETY: see the module's contract.
             unsafe {
                 match reduction {
-                    Reduction::Sum => rows::<$T>(region, |a, b| a.$add(b)),
-                    Reduction::Product => rows::<$T>(region, |a, b| a.$mul(b)),
-                    Reduction::Max => rows(region, <$T>::max),
-                    Reduction::Min => rows(region, <$T>::min),
+                    Reduction::Sum => run::<$T>(folding, |a, b| a.$add(b)),
+                    Reduction::Product => run::<$T>(folding, |a, b| a.$mul(b)),
+                    Reduction::Max => run(folding, <$T>::max),
+                    Reduction::Min => run(folding, <$T>::min),
                 }
             }
         };
@@ -117,6 +138,12 @@ pub(super) unsafe fn fold(region: &Region<'_>, Fold { operand, reduction }: Fold
         Operand::U64 => fold!(u64, wrapping_add, wrapping_mul),
         Operand::F32 => fold!(f32, add, mul),
         Operand::F64 => fold!(f64, add, mul),
+        Operand::I8 => fold!(i8, wrapping_add, wrapping_mul),
+        Operand::U8 => fold!(u8, wrapping_add, wrapping_mul),
+        Operand::I16 => fold!(i16, wrapping_add, wrapping_mul),
+        Operand::U16 => fold!(u16, wrapping_add, wrapping_mul),
+        Operand::F16 => fold!(half::f16, add, mul),
+        Operand::Bf16 => fold!(half::bf16, add, mul),
     }
 }
 

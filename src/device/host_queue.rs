@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use num_complex::Complex64;
 use parking_lot::{Condvar, Mutex};
 
-use super::backend::{Gather, LocalGemm, RawEvent, RawQueue};
+use super::backend::{Folding, Gather, LocalGemm, RawEvent, RawQueue};
 use super::host_kernels as kernels;
 use super::region::{Copy, Region};
 use crate::element::{Fold, ScalarType};
@@ -157,9 +157,13 @@ impl RawQueue for HostQueue {
         self.submit(false, move || unsafe { kernels::scale(&region, scalar, by) })
     }
 
-    unsafe fn fold(&mut self, region: Region<'_>, fold: Fold) -> Result<()> {
-        let region = unsafe { self.keep(region) };
-        self.submit(false, move || unsafe { kernels::fold(&region, fold) })
+    unsafe fn fold(&mut self, batch: &[Folding<'_>], fold: Fold) -> Result<()> {
+        let keep = |&region: &Region<'_>| unsafe { self.keep(region) };
+        let batch: Vec<_> = batch
+            .iter()
+            .map(|Folding { to, terms }| Folding { to: keep(to), terms: terms.iter().map(keep).collect() })
+            .collect();
+        self.submit(false, move || batch.iter().for_each(|folding| unsafe { kernels::fold(folding, fold) }))
     }
 
     unsafe fn gemm(&mut self, &LocalGemm { scalar, alpha, a, b, beta, c }: &LocalGemm<'_>) -> Result<()> {

@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use backend::{Driver, RawQueue};
-pub(crate) use backend::{Gather, LocalGemm, Memory};
+pub(crate) use backend::{Folding, Gather, LocalGemm, Memory};
 pub(crate) use board::{Board, BoardName, read_private};
 pub use buffer::{DeviceBuffer, HostBuffer};
 pub use held::{Readable, Writable};
@@ -88,8 +88,8 @@ pub struct Device(Arc<Inner>);
 
 // The fields drop in this order: queues and memory before the driver that made them.
 struct Inner {
-    /// Queues that streams have given back, ordinary and urgent.
-    queues: Mutex<[Vec<Box<dyn RawQueue>>; 2]>,
+    /// Queues that streams have given back, by kind.
+    queues: Mutex<[Vec<Box<dyn RawQueue>>; 3]>,
     host_pool: Mutex<Pool>,
     device_pool: Mutex<Pool>,
     driver: Box<dyn Driver>,

@@ -4,7 +4,8 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::backend::{Gather, LocalGemm, RawEvent, RawQueue};
+use super::backend::{Folding, Gather, LocalGemm, RawEvent, RawQueue};
+use super::host_queue::HostQueue;
 use super::region::{Copies, Region};
 use super::{Device, View, ViewMut};
 use crate::element::{Element, Fold, Op, Scalar};
@@ -14,25 +15,41 @@ use crate::error::{Result, ensure};
 pub struct Stream {
     /// `None` only while dropping.
     raw: Option<Box<dyn RawQueue>>,
-    urgent: bool,
+    kind: Kind,
     device: Device,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Ordinary,
+    Urgent,
+    Host,
 }
 
 impl Device {
     /// A stream of its own for the caller.
     pub fn stream(&self) -> Result<Stream> {
-        self.lend_stream(false)
+        self.lend_stream(Kind::Ordinary)
     }
 
     /// A stream for transfers, whose short kernels must not wait behind a long GEMM.
     pub(crate) fn urgent_stream(&self) -> Result<Stream> {
-        self.lend_stream(true)
+        self.lend_stream(Kind::Urgent)
     }
 
-    fn lend_stream(&self, urgent: bool) -> Result<Stream> {
-        let idle = self.0.queues.lock()[usize::from(urgent)].pop();
-        let raw = idle.map_or_else(|| self.driver().queue(urgent), Ok)?;
-        Ok(Stream { raw: Some(raw), urgent, device: self.clone() })
+    /// A stream for work on host memory alone, which the host does whatever the device is.
+    pub(crate) fn host_stream(&self) -> Result<Stream> {
+        self.lend_stream(Kind::Host)
+    }
+
+    fn lend_stream(&self, kind: Kind) -> Result<Stream> {
+        let idle = self.0.queues.lock()[kind as usize].pop();
+        let raw = match (idle, kind) {
+            (Some(raw), _) => raw,
+            (None, Kind::Host) => Box::new(HostQueue::new(&self.0.threads, false, |region| region)),
+            (None, _) => self.driver().queue(matches!(kind, Kind::Urgent))?,
+        };
+        Ok(Stream { raw: Some(raw), kind, device: self.clone() })
     }
 
     /// Refuses memory that was allocated for another device.
@@ -119,7 +136,7 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         if let Some(raw) = self.raw.take() {
-            self.device.0.queues.lock()[usize::from(self.urgent)].push(raw);
+            self.device.0.queues.lock()[self.kind as usize].push(raw);
         }
     }
 }
@@ -208,9 +225,9 @@ impl<'env> Queue<'_, 'env> {
         if gather.to.is_empty() { Ok(()) } else { unsafe { self.raw().gather(gather) } }
     }
 
-    pub(crate) fn fold(&mut self, region: Region<'env>, fold: Fold) -> Result<()> {
+    pub(crate) fn fold(&mut self, batch: &[Folding<'env>], fold: Fold) -> Result<()> {
         // SAFETY: see `copies`.
-        if region.is_empty() { Ok(()) } else { unsafe { self.raw().fold(region, fold) } }
+        if batch.is_empty() { Ok(()) } else { unsafe { self.raw().fold(batch, fold) } }
     }
 
     pub(crate) fn local_gemm(&mut self, gemm: &LocalGemm<'env>) -> Result<()> {

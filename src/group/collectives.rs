@@ -1,9 +1,9 @@
 //! The collective calls, as operations of a group.
 
 use super::{Group, Pending, Work};
-use crate::collective::all_to_allv::{all_to_allv, cut, in_place};
+use crate::collective::all_to_allv::{all_to_allv, in_place};
 use crate::collective::reduce::Combine;
-use crate::collective::{self, Exchange, Parts, Received, Routed, Trail};
+use crate::collective::{self, Exchange, Parts, Received, Routed, Side, Trail};
 use crate::comm::{Comm, Gate};
 use crate::device::{DeviceBuffer, Readable, Writable, hold, hold_mut};
 use crate::element::{Element, Reducible, Reduction};
@@ -14,7 +14,7 @@ use crate::transport::Key;
 /// collective calls of a communicator in the same order. One whose group is dropped counts as started
 /// and cancelled.
 impl<'a> Group<'a> {
-    fn collective<R: 'a>(
+    pub(super) fn collective<R: 'a>(
         &mut self,
         comm: &Comm,
         pending: Pending<R>,
@@ -73,11 +73,10 @@ impl<'a> Group<'a> {
         recv: R,
         recv_parts: impl Into<Parts>,
     ) -> Pending<(S::Kept, R::Kept)> {
-        let ((send, sent), (recv, received), size) = (hold(send), hold_mut(recv), size_of::<T>());
-        let pieces =
-            cut(comm, size, (send.region(), &send_parts.into()), (recv.region(), &recv_parts.into()));
+        let ((send, sent), (recv, received), plan) = (hold(send), hold_mut(recv), self.plan.clone());
+        let sides = [Side::of::<T>(send.region(), send_parts), Side::of::<T>(recv.region(), recv_parts)];
         self.collective(comm, Pending::holding((sent, received)), async move |comm, key| {
-            all_to_allv(comm, key, size, pieces).await
+            all_to_allv(comm, key, plan.as_ref(), sides).await
         })
     }
 
@@ -89,11 +88,10 @@ impl<'a> Group<'a> {
         send_parts: impl Into<Parts>,
         recv_parts: impl Into<Parts>,
     ) -> Pending<B::Kept> {
-        let ((data, kept), size) = (hold_mut(data), size_of::<T>());
-        let pieces =
-            cut(comm, size, (data.region(), &send_parts.into()), (data.region(), &recv_parts.into()));
+        let ((data, kept), plan) = (hold_mut(data), self.plan.clone());
+        let sides = [Side::of::<T>(data.region(), send_parts), Side::of::<T>(data.region(), recv_parts)];
         self.collective(comm, Pending::holding(kept), async move |comm, key| {
-            in_place(comm, key, size, pieces).await
+            in_place(comm, key, plan.as_ref(), sides).await
         })
     }
 
@@ -104,11 +102,10 @@ impl<'a> Group<'a> {
         send: impl Readable<'a, T>,
         parts: impl Into<Parts>,
     ) -> Pending<Received<T>> {
-        let ((send, kept), parts) = (hold(send), parts.into());
+        let ((send, kept), plan) = (hold(send), self.plan.clone());
+        let send = Side::of::<T>(send.region(), parts);
         self.making(comm, kept, async move |comm, key| {
-            collective::deliver(comm, key, size_of::<T>(), Ok((send.region(), &parts)))
-                .await
-                .map(Received::of)
+            collective::deliver(comm, key, plan.as_ref(), Ok(send)).await.map(Received::of)
         })
     }
 
@@ -119,9 +116,11 @@ impl<'a> Group<'a> {
         rows: impl Readable<'a, T>,
         destinations: impl AsRef<[usize]> + 'a,
     ) -> Pending<Routed<T>> {
-        let (rows, kept) = hold(rows);
+        let ((rows, kept), plan) = (hold(rows), self.plan.clone());
         self.making(comm, kept, async move |comm, key| {
-            collective::route_rows(comm, key, rows.region(), destinations.as_ref()).await.map(Routed::of)
+            collective::route_rows(comm, key, plan.as_ref(), rows.region(), destinations.as_ref())
+                .await
+                .map(Routed::of)
         })
     }
 
@@ -140,7 +139,7 @@ impl<'a> Group<'a> {
 
     /// Records a run of a prepared exchange. Once its group has started it cannot be cancelled.
     pub fn exchange<T: Element>(&mut self, exchange: &'a mut Exchange<'_, T>) -> Pending<()> {
-        self.record(Pending::holding(()), None, Work::task(|_| exchange.prepared.fly()))
+        self.record(Pending::holding(()), None, Work::task(|_| exchange.fly()))
     }
 
     /// As [`exchange`](Self::exchange), for a group that is to be launched. The result is the exchange.
@@ -148,7 +147,7 @@ impl<'a> Group<'a> {
         let pending = Pending::empty();
         let fill = pending.filler();
         let work = Work::task(|_| async move {
-            let outcome = exchange.prepared.fly().await;
+            let outcome = exchange.fly().await;
             fill(exchange);
             outcome
         });

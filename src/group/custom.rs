@@ -8,6 +8,7 @@ use std::time::Instant;
 use super::{Group, Pending, Work};
 use crate::comm::Comm;
 use crate::error::{Result, error};
+use crate::plan::Plan;
 use crate::transport::progress;
 
 thread_local!(static DEPTH: Cell<usize> = const { Cell::new(0) });
@@ -25,6 +26,7 @@ pub(super) fn call<T>(closure: impl FnOnce() -> Result<T>) -> Result<T> {
     outcome.unwrap_or_else(|_| Err(error!(Internal, "a custom operation panicked")))
 }
 
+type Start<'a, S> = Box<dyn FnOnce(Option<&Plan>) -> Result<S> + 'a>;
 type Closure<'a, S, T> = Box<dyn FnMut(&mut S) -> T + 'a>;
 
 /// An operation made of closures, with a state `S` that becomes its result. They must not block.
@@ -40,7 +42,7 @@ type Closure<'a, S, T> = Box<dyn FnMut(&mut S) -> T + 'a>;
 /// # Ok::<(), rankweave::Error>(())
 /// ```
 pub struct Custom<'a, S> {
-    start: Box<dyn FnOnce() -> Result<S> + 'a>,
+    start: Start<'a, S>,
     is_complete: Closure<'a, S, Result<bool>>,
     cancel: Option<Closure<'a, S, ()>>,
 }
@@ -51,7 +53,23 @@ impl<'a, S> Custom<'a, S> {
         start: impl FnOnce() -> Result<S> + 'a,
         is_complete: impl FnMut(&mut S) -> Result<bool> + 'a,
     ) -> Self {
-        Self { start: Box::new(start), is_complete: Box::new(is_complete), cancel: None }
+        Self { start: Box::new(|_| start()), is_complete: Box::new(is_complete), cancel: None }
+    }
+
+    /// As [`new`](Self::new), where `start` reads the plan that the group is [bound](Group::bind) to when the
+    /// operation is recorded. Without one, the operation is refused.
+    pub fn with_plan(
+        start: impl FnOnce(&Plan) -> Result<S> + 'a,
+        is_complete: impl FnMut(&mut S) -> Result<bool> + 'a,
+    ) -> Self {
+        let unbound = || {
+            error!(Invalid, "a custom operation reads its group's plan, but the group is not bound to one")
+        };
+        Self {
+            start: Box::new(move |plan| start(plan.ok_or_else(unbound)?)),
+            is_complete: Box::new(is_complete),
+            cancel: None,
+        }
     }
 
     /// `cancel` is called once if the operation is cancelled or times out. Without it, cancelling
@@ -70,9 +88,9 @@ impl<'a> Group<'a> {
         Custom { start, mut is_complete, mut cancel }: Custom<'a, S>,
     ) -> Pending<S> {
         let (pending, timeout) = (Pending::empty(), comm.engine().setup().timeout);
-        let fill = pending.filler();
+        let (fill, plan) = (pending.filler(), self.plan.clone());
         let work = Work::task(move |is_cancelled| async move {
-            let (mut state, began) = (call(start)?, Instant::now());
+            let (mut state, began) = (call(|| start(plan.as_ref()))?, Instant::now());
             let outcome = progress::until_true(|| {
                 let reason = if call(|| is_complete(&mut state))? {
                     return Ok(true);

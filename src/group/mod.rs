@@ -6,6 +6,7 @@ mod custom;
 mod flight;
 mod memory;
 mod pending;
+mod planned;
 pub mod thread_group;
 
 use std::cell::Cell;
@@ -24,6 +25,7 @@ use crate::comm::Comm;
 use crate::device::{Readable, Region, Writable, hold, hold_mut};
 use crate::element::Element;
 use crate::error::{Error, Result};
+use crate::plan::Plan;
 use crate::transport::{Direction, Tag, Transfer};
 
 /// Operations that run together, on any communicators, so that their order cannot deadlock.
@@ -55,6 +57,7 @@ use crate::transport::{Direction, Tag, Transfer};
 #[must_use = "a group does nothing until it is run"]
 pub struct Group<'a> {
     operations: Vec<Operation<'a>>,
+    plan: Option<Plan>,
 }
 
 /// The work is dropped before the ticket, which may own its memory.

@@ -1,7 +1,9 @@
 //! Jobs: from TOML to steps to a report and an HDF5 file.
 
 mod alltoallv;
+mod collective;
 mod gemm;
+mod plan;
 mod report;
 mod run;
 mod settings;
@@ -25,8 +27,11 @@ use crate::error::Result;
 type Parse = fn(&Node) -> Result<Box<dyn Step>>;
 
 /// Every kind of step: its `op`, its keys, and its reader.
-const OPS: [(&str, &[&str], Parse); 2] =
-    [("gemm", gemm::KEYS, gemm::parse), ("alltoallv", alltoallv::KEYS, alltoallv::parse)];
+const OPS: [(&str, &[&str], Parse); 3] = [
+    ("gemm", gemm::KEYS, gemm::parse),
+    ("collective", collective::KEYS, collective::parse),
+    ("alltoallv", alltoallv::KEYS, alltoallv::parse),
+];
 
 /// A job file that has been read. `docs/jobs.md` describes the format.
 ///
@@ -58,7 +63,7 @@ struct Entry {
 }
 
 impl Job {
-    /// Reads a job and checks its keys. It needs no MPI, and opens no data file.
+    /// Reads a job and checks its keys. It needs no MPI, and opens no data file or plan.
     pub fn load(path: impl AsRef<Path>, overrides: &Overrides) -> Result<Self> {
         let (path, text) = (path.as_ref(), tree::read(path.as_ref())?);
         let mut root = Node::parse(&text, path)?;
@@ -110,7 +115,8 @@ impl Job {
             Origin::File { path, dataset, .. } => crate::io::files_behind(path, dataset),
             _ => Vec::new(),
         });
-        data.chain([self.path.clone()]).chain(self.overrides.profile.clone()).collect()
+        let plans = self.steps.iter().filter_map(|entry| entry.step.plan()).map(|plan| plan.path.clone());
+        data.chain(plans).chain([self.path.clone()]).chain(self.overrides.profile.clone()).collect()
     }
 }
 

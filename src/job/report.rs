@@ -14,7 +14,7 @@ use crate::transport::Route;
 pub struct StepReport {
     /// Its place in the job, from 1.
     pub step: usize,
-    /// `"gemm"` or `"alltoallv"`.
+    /// `"gemm"`, `"alltoallv"` or `"collective"`.
     pub op: &'static str,
     /// The key and the sizes of each input.
     #[serde(serialize_with = "as_map")]
@@ -31,6 +31,8 @@ pub struct StepReport {
     pub backend: Backend,
     /// The routes between its ranks.
     pub routes: Vec<Route>,
+    /// The name of the plan that it was given, or of the built-in algorithm that was picked for it.
+    pub plan: Option<String>,
     /// Seconds to read or generate the inputs, and to bring them to the device.
     pub read_seconds: f64,
     /// Seconds to multiply or exchange.
@@ -67,6 +69,7 @@ impl StepReport {
             ("rate", Attribute::Real(self.rate)),
             ("rate_unit", Attribute::Text(self.rate_unit.into())),
         ];
+        all.extend(self.plan.clone().map(|plan| ("plan", Attribute::Text(plan))));
         all.extend(self.residual.map(|residual| ("residual", Attribute::Real(residual))));
         all
     }
@@ -85,9 +88,10 @@ impl fmt::Display for StepReport {
         )?;
         writeln!(
             f,
-            "  grid {}, backend {backend}, route {}",
+            "  grid {}, backend {backend}, route {}{}",
             joined(&self.grid, "x"),
-            joined(&self.routes, "+")
+            joined(&self.routes, "+"),
+            self.plan.as_ref().map_or(String::new(), |plan| format!(", plan {plan}"))
         )?;
         let Self {
             read_seconds: read,

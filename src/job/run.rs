@@ -135,8 +135,13 @@ impl<'a> Run<'a> {
 /// Names the step, and its line unless the failure has a line of its own.
 fn blame(job: &Job, index: usize, failure: Error) -> Error {
     let entry = &job.steps[index];
-    let has_place =
-        entry.step.sources().iter().any(|source| failure.to_string().starts_with(&source.place.to_string()));
+    let mut places = entry
+        .step
+        .sources()
+        .into_iter()
+        .map(|source| &source.place)
+        .chain(entry.step.plan().map(|plan| &plan.place));
+    let has_place = places.any(|place| failure.to_string().starts_with(&place.to_string()));
     let failure = if has_place { failure } else { failure.within(&entry.place) };
     failure.within(format_args!("step {} ({})", index + 1, entry.op))
 }

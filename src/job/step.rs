@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Instant;
 
+use super::plan::PlanFile;
 use super::report::StepReport;
 use super::source::{Promise, Promises, Results, Source};
 use crate::comm::Comm;
@@ -12,6 +13,10 @@ use crate::matrix::OwnedTile;
 /// A step as the job states it.
 pub(super) trait Step: fmt::Debug + Send + Sync {
     fn sources(&self) -> Vec<&Source>;
+
+    fn plan(&self) -> Option<&PlanFile> {
+        None
+    }
 
     /// The names of its results, the main one first.
     fn results(&self) -> Vec<String>;

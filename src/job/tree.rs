@@ -288,6 +288,18 @@ impl Node {
         }
     }
 
+    /// The entries of this table, whatever their keys.
+    pub fn entries(&self, what: &str) -> Result<&[Self]> {
+        match &self.value {
+            Value::Table(entries) => Ok(entries),
+            _ => Err(self.expected(what)),
+        }
+    }
+
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
     /// The entry `key`, if this is a table that has one.
     pub fn get(&self, key: &str) -> Option<&Self> {
         let Value::Table(entries) = &self.value else { return None };

@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::process::Command;
 
 use rand::Rng;
+use rankweave::half::{bf16, f16};
 use rankweave::ndarray::{Array2, s};
 use rankweave::num_complex::Complex32;
 use rankweave::{Comm, ErrorKind, Group, Parts, Reducible, Reduction, View, ViewMut};
@@ -69,6 +70,10 @@ fn every_reduction(comm: &Comm) {
         u32: |bits| bits as u32, u32::wrapping_add, u32::wrapping_mul;
         i64: |bits| bits as i64, i64::wrapping_add, i64::wrapping_mul;
         u64: |bits| bits, u64::wrapping_add, u64::wrapping_mul;
+        i8: |bits| bits as i8, i8::wrapping_add, i8::wrapping_mul;
+        u16: |bits| bits as u16, u16::wrapping_add, u16::wrapping_mul;
+        f16: |bits| f16::from((bits % 9) as i8 - 4), |a, b| a + b, |a, b| a * b;
+        bf16: |bits| bf16::from((bits % 5) as i8 - 2), |a, b| a + b, |a, b| a * b;
         f32: |bits| (bits % 19) as f32 - 9.0, |a, b| a + b, |a, b| a * b;
         f64: |bits| (bits % 199) as f64 - 99.0, |a, b| a + b, |a, b| a * b;
     }

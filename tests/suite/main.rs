@@ -14,4 +14,5 @@ mod group;
 mod large;
 mod matrix;
 mod model;
+mod plans;
 mod ranks;

@@ -106,7 +106,7 @@ fn one_round(comms: &[Comm; 2], shared: &mut SmallRng, own: &mut SmallRng, most:
     for (buffer, (_, expected)) in buffers.iter().flatten().zip(arenas.iter().flatten()) {
         assert!(buffer.to_vec() == *expected);
     }
-    assert_eq!(sums, [0, 1].map(|comm| vec![(0..size).map(|rank| (rank + comm) as i64).sum(); 5]));
+    assert_eq!(sums, [0, 1].map(|comm| vec![(0..size).map(|rank| (rank + comm) as i64).sum::<i64>(); 5]));
 }
 
 fn rounds(comm: &Comm, count: u64, most: usize) {

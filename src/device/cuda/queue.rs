@@ -9,13 +9,14 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::{self, CUresult};
 use num_complex::Complex64;
+use smallvec::SmallVec;
 
 use super::blas::Blas;
 use super::kernels::{Function, Kernels};
 use super::memory::Table;
 use super::replay::Replay;
 use super::{Context, Raw, check, cu};
-use crate::device::backend::{Gather, LocalGemm, RawEvent, RawQueue};
+use crate::device::backend::{Folding, Gather, LocalGemm, RawEvent, RawQueue};
 use crate::device::region::{Copy, Place, Region};
 use crate::element::{Fold, ScalarType};
 use crate::error::Result;
@@ -155,12 +156,17 @@ impl CudaQueue {
         unsafe { cu!(cuMemcpy2DAsync_v2(&copy, stream)) }
     }
 
-    /// Copies `self.pieces` with one kernel.
+    /// Launches a kernel whose arguments are a table of these `bytes`, and then `values`.
     ///
     /// # Safety
-    /// As for [`RawQueue::copy`].
-    unsafe fn copy_by_kernel(&mut self) -> Result<()> {
-        let bytes: &[u8] = bytemuck::cast_slice(&self.pieces);
+    /// As for the methods of [`RawQueue`], with the memory that the table names.
+    unsafe fn launch_on_table(
+        &mut self,
+        kernel: fn(&Kernels) -> &Function,
+        blocks: usize,
+        bytes: &[u8],
+        values: &[usize],
+    ) -> Result<()> {
         let free = match self.tables.front() {
             Some((_, event)) if event.is_complete()? => self.tables.pop_front(),
             _ => None,
@@ -175,7 +181,9 @@ impl CudaQueue {
         // SAFETY: no kernel is reading the table, and it is kept until this one has run.
         let launched = unsafe {
             bytes.as_ptr().copy_to_nonoverlapping(table.start.0.cast(), bytes.len());
-            self.launch(&self.kernels.copy_pieces, self.pieces.len(), &mut [argument(&table.start.0)])
+            let mut arguments: SmallVec<[_; 3]> =
+                [argument(&table.start.0)].into_iter().chain(values.iter().map(argument)).collect();
+            self.launch(kernel(&self.kernels), blocks, &mut arguments)
                 .and_then(|()| cu!(cuEventRecord(event.raw.0, self.stream.0)))
         };
         self.tables.push_back((table, event));
@@ -224,7 +232,11 @@ impl RawQueue for CudaQueue {
             }
         }
         if !self.pieces.is_empty() {
-            unsafe { self.copy_by_kernel() }?;
+            let pieces = std::mem::take(&mut self.pieces);
+            unsafe {
+                self.launch_on_table(|all| &all.copy_pieces, pieces.len(), bytemuck::cast_slice(&pieces), &[])
+            }?;
+            self.pieces = pieces;
             launches += 1;
         }
         Ok(launches)
@@ -292,17 +304,28 @@ impl RawQueue for CudaQueue {
         }
     }
 
-    unsafe fn fold(&mut self, region: Region<'_>, Fold { operand, reduction }: Fold) -> Result<()> {
-        let values =
-            [region.address, region.rows, region.width, region.pitch, operand as usize, reduction as usize];
+    unsafe fn fold(&mut self, batch: &[Folding<'_>], fold: Fold) -> Result<()> {
+        const MOST_TERMS: usize = THREADS as usize;
+        let total: usize = batch.iter().map(|folding| folding.to.len()).sum();
+        let size = (total / BLOCKS).max(SMALLEST_PIECE / 2).next_multiple_of(4096);
+        // The table of `kernels/fold.cu`, and the terms that are left for another launch.
+        let (mut stretches, mut addresses, mut rest) = (Vec::new(), Vec::new(), Vec::new());
+        for Folding { to, terms } in batch {
+            let (now, later) = terms.split_at(terms.len().min(MOST_TERMS));
+            let stretch = |start| [to.address, start, to.len().min(start + size), addresses.len(), now.len()];
+            stretches.extend((0..to.len()).step_by(size).map(stretch));
+            addresses.extend(now.iter().map(Region::address));
+            rest.extend((!later.is_empty()).then(|| Folding { to: *to, terms: [&[*to], later].concat() }));
+        }
+        let (table, values) = (
+            [stretches.as_flattened(), &addresses].concat(),
+            [fold.operand as usize, fold.reduction as usize],
+        );
         self.context.bind()?;
         unsafe {
-            self.launch(
-                &self.kernels.fold,
-                blocks_for(2 * region.width),
-                &mut values.each_ref().map(argument),
-            )
-        }
+            self.launch_on_table(|all| &all.fold, stretches.len(), bytemuck::cast_slice(&table), &values)
+        }?;
+        if rest.is_empty() { Ok(()) } else { unsafe { self.fold(&rest, fold) } }
     }
 
     unsafe fn gemm(&mut self, gemm: &LocalGemm<'_>) -> Result<()> {

@@ -4,20 +4,24 @@ mod checksum;
 
 use std::rc::Rc;
 
+use super::plan::PlanFile;
 use super::report::StepReport;
 use super::source::{Array, Loaded, Promise, Promises, Results, Source, dataset_name};
 use super::step::{Prepared, Step, timed, total};
 use super::tree::{Node, Value};
-use crate::collective::{Parts, deliver, route_rows};
+use crate::collective::{Delivery, Itinerary, Parts, Side, deliver, route_rows};
 use crate::comm::Comm;
 use crate::element::ScalarType;
 use crate::error::{Error, Result, counted, ensure, error};
 use crate::io::{Cell, Number, Slot};
 use crate::layout::{Axis, Layout};
 use crate::matrix::OwnedTile;
+use crate::plan::Plan;
 use crate::transport::progress;
 
-pub(super) const KEYS: &[&str] = &["op", "send", "counts", "destination", "result", "plan", "verify"];
+pub(super) const KEYS: &[&str] = &["op", "send", "counts", "destination", "result", "plan", "bind", "verify"];
+
+const ONE_RULE: &str = "an alltoallv step takes exactly one of `counts` and `destination`";
 
 /// Whole numbers, written in the job or named as a source.
 #[derive(Clone, Debug)]
@@ -36,29 +40,36 @@ enum Rule {
 struct Exchange {
     send: Source,
     rule: Rule,
-    numbers: Numbers<Source>,
+    /// Without them, the plan states the counts.
+    numbers: Option<Numbers<Source>>,
+    plan: Option<PlanFile>,
     result: String,
     verify: bool,
 }
 
 pub(super) fn parse(node: &Node) -> Result<Box<dyn Step>> {
     let table = node.table(KEYS)?;
-    if let Some(plan) = table.get("plan") {
-        return Err(plan
+    let plan = table.read("plan", |plan| PlanFile::parse(table, plan))?;
+    if let Some(bind) = table.get("bind").filter(|_| plan.is_none()) {
+        return Err(bind
             .place
-            .error("this version cannot run plans; without `plan` the step gives the same result"));
+            .error("`bind` gives values to the placeholders of a `plan`, and the step has none"));
     }
     let (rule, numbers) = match (table.get("counts"), table.get("destination")) {
-        (Some(counts), None) => (Rule::Counts, counts),
-        (None, Some(destination)) => (Rule::Destination, destination),
-        _ => {
-            return Err(node
-                .place
-                .error("an alltoallv step takes exactly one of `counts` and `destination`"));
-        }
+        (Some(counts), None) => (Rule::Counts, Some(counts)),
+        (None, Some(destination)) => (Rule::Destination, Some(destination)),
+        (None, None) if plan.is_some() => (Rule::Counts, None),
+        _ => return Err(node.place.error(ONE_RULE)),
     };
+    let numbers = numbers.map(|numbers| parse_numbers(numbers, rule)).transpose()?;
+    let (send, result) = (Source::parse(table.need("send")?)?, dataset_name(table.need("result")?)?);
+    let verify = table.read("verify", Node::truth)?.unwrap_or(true);
+    Ok(Box::new(Exchange { send, rule, numbers, plan, result, verify }))
+}
+
+fn parse_numbers(numbers: &Node, rule: Rule) -> Result<Numbers<Source>> {
     let whole = |items: &[Node]| items.iter().map(|item| item.count(0)).collect::<Result<Vec<_>>>();
-    let numbers = match (&numbers.value, rule) {
+    Ok(match (&numbers.value, rule) {
         (Value::Array(items), Rule::Destination) => {
             Numbers::Inline { values: whole(items)?, shape: [items.len(), 1] }
         }
@@ -74,23 +85,30 @@ pub(super) fn parse(node: &Node) -> Result<Box<dyn Step>> {
             }
         }
         _ => Numbers::From(Source::parse(numbers)?),
-    };
-    let (send, result) = (Source::parse(table.need("send")?)?, dataset_name(table.need("result")?)?);
-    Ok(Box::new(Exchange {
-        send,
-        rule,
-        numbers,
-        result,
-        verify: table.read("verify", Node::truth)?.unwrap_or(true),
-    }))
+    })
+}
+
+/// The counts that a plan states.
+fn stated_counts(plan: &Plan, ranks: usize) -> Result<Numbers<Array>> {
+    ensure!(plan.stated(0, 0).is_some(), "{ONE_RULE}, unless its plan states sizes");
+    let mut values = vec![0; ranks * ranks];
+    for (rank, row) in values.chunks_mut(ranks).enumerate() {
+        let [sent, _] = plan.parts(rank)?;
+        sent.iter().for_each(|(peer, span)| row[peer] = span.len());
+    }
+    Ok(Numbers::Inline { values, shape: [ranks; 2] })
 }
 
 impl Step for Exchange {
     fn sources(&self) -> Vec<&Source> {
         match &self.numbers {
-            Numbers::Inline { .. } => vec![&self.send],
-            Numbers::From(source) => vec![&self.send, source],
+            Some(Numbers::From(source)) => vec![&self.send, source],
+            _ => vec![&self.send],
         }
+    }
+
+    fn plan(&self) -> Option<&PlanFile> {
+        self.plan.as_ref()
     }
 
     fn results(&self) -> Vec<String> {
@@ -98,10 +116,24 @@ impl Step for Exchange {
     }
 
     fn prepare(&self, comm: &Comm, earlier: &Promises) -> Result<Box<dyn Prepared>> {
+        let usable = |plan: &Plan| {
+            let unbound = |name| {
+                error!(
+                    Invalid,
+                    "the placeholder ${{{name}}} is not bound; add bind = {{ {name} = ... }} to the step"
+                )
+            };
+            plan.check_variable().and(plan.unbound().first().map(unbound).map_or(Ok(()), Err))
+        };
+        let plan = self.plan.as_ref().map(|file| file.load(comm, usable)).transpose()?;
         let send = self.send.find(comm, earlier)?;
-        let numbers = match &self.numbers {
-            Numbers::Inline { values, shape } => Numbers::Inline { values: values.clone(), shape: *shape },
-            Numbers::From(source) => Numbers::From(match source.find(comm, earlier)? {
+        let numbers = match (&self.numbers, &plan) {
+            (None, None) => unreachable!("the step has been read with one or the other"),
+            (None, Some(plan)) => stated_counts(plan, comm.size()).map_err(Error::agreed)?,
+            (Some(Numbers::Inline { values, shape }), _) => {
+                Numbers::Inline { values: values.clone(), shape: *shape }
+            }
+            (Some(Numbers::From(source)), _) => Numbers::From(match source.find(comm, earlier)? {
                 // MATLAB has no other way to store a list than as one row or one column.
                 Array::File(row)
                     if self.rule == Rule::Destination && !row.is_flat() && row.shape()[0] == 1 =>
@@ -123,6 +155,7 @@ impl Step for Exchange {
             send,
             rule: self.rule,
             numbers,
+            plan,
             routing: None,
             verify: self.verify,
         };
@@ -174,6 +207,7 @@ struct Ready {
     send: Array,
     rule: Rule,
     numbers: Numbers<Array>,
+    plan: Option<Plan>,
     routing: Option<Rc<Routing>>,
     moved: Promise,
     counts: Promise,
@@ -186,6 +220,8 @@ struct Routing {
     end: Layout,
     /// This rank's row of the counts, or its rows' destinations.
     own: Vec<usize>,
+    /// The bytes that a rank needs at most for rows that it passes on.
+    scratch: usize,
 }
 
 impl Ready {
@@ -228,9 +264,9 @@ impl Ready {
         if self.rule == Rule::Destination {
             own.iter().for_each(|&rank| sent[rank] += 1);
         }
-        let [sent, received] = [total(sent.iter().copied()), comm.discover(&sent)?.total()];
-        let held = comm.share("count the rows", Ok(Some([sent, received])))?;
-        let sum = total(held.iter().map(|[before, _]| *before));
+        let (received, scratch) = self.rehearse(comm, &Parts::counts(&sent))?;
+        let held = comm.share("count the rows", Ok(Some([total(sent), received, scratch])))?;
+        let sum = total(held.iter().map(|[before, ..]| *before));
         if sum != rows {
             return Err(error!(
                 Invalid,
@@ -242,7 +278,28 @@ impl Ready {
         let [start, end] = [0, 1].map(|when| {
             Layout::of_rows(Axis::ranges(&held.iter().map(|rows| rows[when]).collect::<Vec<_>>()), width)
         });
-        Ok(Routing { start, end, own }.into())
+        Ok(Routing {
+            start,
+            end,
+            own,
+            scratch: held.iter().map(|[.., scratch]| *scratch).fold(0, usize::max),
+        }
+        .into())
+    }
+
+    /// Checks the exchange without moving a row. Returns how many will arrive, and the scratch that it takes.
+    fn rehearse(&self, comm: &Comm, sent: &Parts) -> Result<(usize, usize)> {
+        const CALL: &str = "count what arrives";
+        let (plan, unit) = (self.plan.as_ref(), self.send.shape()[1] * self.moved.slot.cell.size());
+        let itinerary =
+            progress::block_on(Itinerary::agree(comm, comm.next_key(), CALL, plan, Ok(sent.sizes()), unit))?;
+        let parts = [sent, &Parts::packed(itinerary.coming.iter().copied())];
+        let stated = plan.map_or(Ok(()), |plan| {
+            (0..2).try_for_each(|side| plan.check_parts(comm.rank(), side, parts[side].iter()))
+        });
+        comm.agree_on(CALL, stated)?;
+        let placement = itinerary.placement(|area, peer| parts[area as usize].range(peer).start * unit);
+        Ok((parts[1].total(), placement.map_or(0, |placement| placement.scratch)))
     }
 }
 
@@ -259,7 +316,8 @@ impl Prepared for Ready {
         // Rows are sorted by destination into a copy, with a list that is gone before they arrive.
         let sorting =
             if self.rule == Rule::Destination { [tile, 8 * start.max_tile_shape()[0] + 256] } else { [0, 0] };
-        let arriving = total([self.moved.bytes(), self.counts.bytes()]);
+        let scratch = self.routing.as_ref().map_or(0, |routing| routing.scratch);
+        let arriving = total([self.moved.bytes(), self.counts.bytes().max(scratch)]);
         total([if in_place { 0 } else { tile }, sorting[0], arriving.max(sorting[1])])
     }
 
@@ -276,16 +334,18 @@ impl Prepared for Ready {
             Ok((routing, send))
         })?;
         let (send, own) = (send.tile(), &routing.own);
-        let (arrived, [sent, received]) = timed(comm, &mut report.compute_seconds, || match self.rule {
-            Rule::Destination => progress::block_on(route_rows(comm, comm.next_key(), send.region, own))
-                .map(|(rows, trail)| (rows, [trail.sent, trail.received])),
-            Rule::Counts => {
-                let sent = Parts::counts(own).of_rows();
-                let (arrived, received) =
-                    progress::block_on(deliver(comm, comm.next_key(), 1, Ok((send.region, &sent))))?;
-                Ok((arrived, [sent, received]))
-            }
-        })?;
+        let (key, plan) = (comm.next_key(), self.plan.as_ref());
+        let (arrived, [sent, received], plan) =
+            timed(comm, &mut report.compute_seconds, || match self.rule {
+                Rule::Destination => progress::block_on(route_rows(comm, key, plan, send.region, own))
+                    .map(|(rows, trail, plan)| (rows, [trail.sent, trail.received], plan)),
+                Rule::Counts => {
+                    let sent = Parts::counts(own).of_rows();
+                    let Delivery { data, from, plan } =
+                        progress::block_on(deliver(comm, key, plan, Ok(Side::of::<u8>(send.region, &sent))))?;
+                    Ok((data, [sent, from], plan))
+                }
+            })?;
         let moved = OwnedTile::of(comm, routing.end.clone(), cell.size(), arrived);
         if self.verify {
             let destinations: Box<dyn Iterator<Item = usize>> = match self.rule {
@@ -304,7 +364,7 @@ impl Prepared for Ready {
         let counts = comm.agree_on("store the counts", counts)?;
         (report.rate, report.rate_unit) =
             ((rows * width) as f64 * cell.size() as f64 / 1e9 / report.compute_seconds, "GB/s");
-        report.inputs = vec![("send", self.send.dims())];
+        (report.inputs, report.plan) = (vec![("send", self.send.dims())], Some(plan.name().into()));
         Ok(vec![moved, counts])
     }
 }

@@ -226,6 +226,7 @@ impl MpiComm {
                 Operand::U64 => ffi::RSMPI_UINT64_T,
                 Operand::F32 => ffi::RSMPI_FLOAT,
                 Operand::F64 => ffi::RSMPI_DOUBLE,
+                _ => unreachable!("narrow numbers are not left to MPI"),
             };
             let op = match fold.reduction {
                 Reduction::Sum => ffi::RSMPI_SUM,

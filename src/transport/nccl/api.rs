@@ -174,6 +174,7 @@ impl NcclComm {
             Operand::U64 => 5,
             Operand::F32 => 7,
             Operand::F64 => 8,
+            _ => unreachable!("narrow numbers are not left to NCCL"),
         };
         let op = |fold: Fold| match fold.reduction {
             Reduction::Sum => 0,

@@ -1,0 +1,151 @@
+//! Runs a plan as the collective that it declares, with as much data on every rank.
+
+use std::any::type_name;
+
+use super::Parts;
+use super::course::Course;
+use crate::comm::Comm;
+use crate::device::{Region, View, ViewMut};
+use crate::element::{Fold, Reducible, Reduction};
+use crate::error::{Result, counted, ensure, error};
+use crate::plan::{Placement, Plan};
+use crate::transport::{Key, progress};
+
+/// The elements of a call.
+#[derive(Clone)]
+pub(crate) struct Elements {
+    pub name: String,
+    pub size: usize,
+    /// How to add them, if they can be.
+    pub fold: Option<Fold>,
+}
+
+impl Elements {
+    pub fn of<T: Reducible>() -> Self {
+        Self {
+            name: type_name::<T>().into(),
+            size: size_of::<T>(),
+            fold: Some(Fold::of::<T>(Reduction::Sum)),
+        }
+    }
+}
+
+/// A call of a plan, with all that the ranks must agree on but its buffers.
+pub(crate) struct PlanCall {
+    pub plan: Plan,
+    pub elements: Elements,
+}
+
+impl PlanCall {
+    pub fn of<T: Reducible>(plan: &Plan) -> Self {
+        Self { plan: plan.clone(), elements: Elements::of::<T>() }
+    }
+
+    /// For an input of `len` elements: the length of the output, and this rank's work.
+    pub fn place(&self, comm: &Comm, len: usize) -> Result<(usize, Placement)> {
+        let (plan, Elements { name, size, fold }) = (self.plan.for_ranks(comm.size())?, &self.elements);
+        let (output, share) = (plan.output_len(len)?, plan.share_len(comm.size(), len)?);
+        plan.check_bytes([len, output].map(|len| len.saturating_mul(*size)), false)?;
+        ensure!(
+            fold.is_some() || !plan.adds(),
+            "the plan \"{}\" adds, which cannot be done with {name}",
+            plan.name()
+        );
+        Ok((output, plan.schedule(comm.rank(), &comm.nodes()).place(|_| share, |_, index| index * share)))
+    }
+
+    /// The input and the output of a call in place: all of `data`, or this rank's share of it.
+    fn within<'a>(&self, comm: &Comm, data: Region<'a>) -> Result<[Region<'a>; 2]> {
+        let (ranks, size, name) = (comm.size(), self.elements.size, self.plan.name());
+        self.plan.check_fits(ranks)?;
+        let [inputs, outputs] = self.plan.shares(ranks);
+        if inputs == outputs {
+            return Ok([data; 2]);
+        }
+        ensure!(
+            inputs.min(outputs) * ranks == inputs.max(outputs),
+            "the plan \"{name}\" cannot run in place: neither buffer is a rank's share of the other"
+        );
+        ensure!(data.is_contiguous(), "the buffer of the plan \"{name}\" cannot have gaps");
+        let (len, each) = (data.len() / size, data.len() / ranks);
+        ensure!(
+            len.is_multiple_of(ranks),
+            "the plan \"{name}\" needs a share for each of {ranks} ranks, and {len} elements do not divide so"
+        );
+        let own = data.bytes(comm.rank() * each..(comm.rank() + 1) * each);
+        Ok(if inputs < outputs { [own, data] } else { [data, own] })
+    }
+
+    /// Without `send`, the call is in place. Every rank must call it.
+    pub async fn settle<'a>(
+        &self,
+        comm: &Comm,
+        key: Key,
+        send: Option<Region<'a>>,
+        recv: Region<'a>,
+    ) -> Result<Course<'a>> {
+        let Elements { name, size, fold } = &self.elements;
+        let buffers = send.map_or_else(|| self.within(comm, recv), |send| Ok([send, recv]));
+        let len = buffers.as_ref().map_or(0, |[send, _]| send.len() / size);
+        let course = buffers.and_then(|buffers| {
+            buffers.into_iter().try_for_each(|buffer| comm.device().check_owns(buffer))?;
+            let ((needed, placement), room) = (self.place(comm, len)?, buffers[1].len() / size);
+            ensure!(
+                needed <= room,
+                "the receive buffer is too small: it has {}, and the plan \"{}\" makes {needed} from {len}",
+                counted(room, "element"),
+                self.plan.name()
+            );
+            Course::placed(
+                comm,
+                key,
+                placement,
+                *size,
+                buffers,
+                fold.filter(|_| self.plan.adds()),
+                send.is_none(),
+            )
+        });
+        comm.confirm(key, &format!("{} on {len} {name}", self.plan.label()), course).await
+    }
+
+    pub async fn run(&self, comm: &Comm, key: Key, send: Option<Region<'_>>, recv: Region<'_>) -> Result<()> {
+        self.settle(comm, key, send, recv).await?.fly(comm).await
+    }
+}
+
+impl Plan {
+    /// The parts that `rank` sends and receives, for a plan that states its sizes.
+    pub fn parts(&self, rank: usize) -> Result<[Parts; 2]> {
+        let unstated =
+            || error!(Invalid, "the plan \"{}\" states no sizes: a call gives it its parts", self.name());
+        let side = |side| self.stated(rank, side).ok_or_else(unstated)?.map(Parts::sparse);
+        Ok([side(0)?, side(1)?])
+    }
+}
+
+impl Comm {
+    /// Runs the collective that `plan` declares. Every rank must call it, with the same plan and as much to send.
+    ///
+    /// `recv` needs [`Plan::output_len`] elements; those past them, and any that the plan does not write, stay.
+    /// It makes no difference whether the plan was written to run in place.
+    pub fn run_plan<'a, T: Reducible>(
+        &self,
+        plan: &Plan,
+        send: impl Into<View<'a, T>>,
+        recv: impl Into<ViewMut<'a, T>>,
+    ) -> Result<()> {
+        let (send, recv) = (send.into().region(), recv.into().region());
+        progress::block_on(PlanCall::of::<T>(plan).run(self, self.next_key(), Some(send), recv))
+    }
+
+    /// As [`run_plan`](Self::run_plan) within one buffer. An allgather's input, and a reducescatter's output, is
+    /// this rank's share of it. It takes as much memory again as the input.
+    pub fn run_plan_in_place<'a, T: Reducible>(
+        &self,
+        plan: &Plan,
+        data: impl Into<ViewMut<'a, T>>,
+    ) -> Result<()> {
+        progress::block_on(PlanCall::of::<T>(plan).run(self, self.next_key(), None, data.into().region()))
+    }
+}

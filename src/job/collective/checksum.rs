@@ -1,0 +1,235 @@
+//! Checks a plan's result without moving its data again.
+//!
+//! Each number of each output gets a random weight, the product of one for its rank and one for its
+//! place. Each number of each input gets the weights of all outputs that it should go into. The two
+//! weighted sums must agree: exactly, unless the plan adds floats.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use serde::{Deserialize, Serialize};
+
+use crate::collective::PlanCall;
+use crate::element::{Operand, uniform};
+use crate::error::{Result, error};
+use crate::matrix::Tile;
+use crate::plan::PlanPair;
+
+const RANK_SEED: u64 = 1;
+const PLACE_SEED: u64 = 2;
+
+/// How the bytes of a number count.
+#[derive(Clone, Copy)]
+enum Reading {
+    /// Modulo 2 to the power of this many bits.
+    Whole(fn(&[u8]) -> u64, usize),
+    /// With the type's epsilon and its greatest value.
+    Real(fn(&[u8]) -> f64, [f64; 2]),
+}
+
+/// The reading, and the bytes in a number.
+fn reading(call: &PlanCall) -> (Reading, usize) {
+    use bytemuck::pod_read_unaligned as read;
+    let Some(fold) = call.elements.fold.filter(|_| call.plan.adds()) else {
+        let hash = |bytes: &[u8]| BuildHasherDefault::<DefaultHasher>::new().hash_one(bytes);
+        return (Reading::Whole(hash, 64), call.elements.size);
+    };
+    let reading = match (fold.operand, fold.size()) {
+        (Operand::F16, _) => Reading::Real(
+            |bytes| read::<half::f16>(bytes).into(),
+            [half::f16::EPSILON, half::f16::MAX].map(f64::from),
+        ),
+        (Operand::F32, _) => {
+            Reading::Real(|bytes| read::<f32>(bytes).into(), [f32::EPSILON, f32::MAX].map(f64::from))
+        }
+        (Operand::F64, _) => Reading::Real(read, [f64::EPSILON, f64::MAX]),
+        (_, 1) => Reading::Whole(|bytes| bytes[0].into(), 8),
+        (_, 2) => Reading::Whole(|bytes| read::<u16>(bytes).into(), 16),
+        (_, 4) => Reading::Whole(|bytes| read::<u32>(bytes).into(), 32),
+        _ => Reading::Whole(read, 64),
+    };
+    (reading, fold.size())
+}
+
+/// The weight of some ranks together.
+#[derive(Clone, Copy, Default)]
+struct Weight {
+    whole: u64,
+    real: f64,
+    squares: f64,
+}
+
+/// Odd, so that no single wrong integer can hide; and between a half and 1 in size.
+fn weights(seed: u64, index: usize) -> (u64, f64) {
+    let random = uniform(seed, index as u64);
+    (
+        random.to_bits().wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32) | 1,
+        (random + random.signum()) / 2.0,
+    )
+}
+
+impl Weight {
+    fn add(&mut self, rank: usize, sign: i8) {
+        let (whole, real) = weights(RANK_SEED, rank);
+        self.whole = self.whole.wrapping_add(whole.wrapping_mul(sign as u64));
+        (self.real, self.squares) = (self.real + real * f64::from(sign), self.squares + real * real);
+    }
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Tally {
+    whole: u64,
+    real: f64,
+    /// The root of the sum of the weighted numbers' squares.
+    norm: f64,
+    /// The largest number in size, or infinity if one is not finite.
+    largest: f64,
+}
+
+impl Tally {
+    fn merge(self, other: Self) -> Self {
+        Self {
+            whole: self.whole.wrapping_add(other.whole),
+            real: self.real + other.real,
+            norm: self.norm.hypot(other.norm),
+            largest: self.largest.max(other.largest),
+        }
+    }
+
+    /// Of numbers that go to the places from `first` on.
+    fn of((reading, size): (Reading, usize), bytes: &[u8], first: usize, weight: Weight) -> Self {
+        let numbers = || bytes.chunks_exact(size).zip((first..).map(|place| weights(PLACE_SEED, place)));
+        match reading {
+            Reading::Whole(read, _) => {
+                let sum = numbers()
+                    .fold(0u64, |sum, (bytes, (place, _))| sum.wrapping_add(read(bytes).wrapping_mul(place)));
+                Self { whole: sum.wrapping_mul(weight.whole), ..Self::default() }
+            }
+            Reading::Real(read, _) => {
+                let size_of = |value: f64| if value.is_nan() { f64::INFINITY } else { value.abs() };
+                let largest = bytes
+                    .chunks_exact(size)
+                    .map(|bytes| size_of(read(bytes)))
+                    .fold(f64::MIN_POSITIVE, f64::max);
+                let terms = numbers().map(|(bytes, (_, place))| read(bytes) / largest * place);
+                let (sum, squares) =
+                    terms.fold((0.0, 0.0), |(sum, squares), term| (sum + term, squares + term * term));
+                Self {
+                    whole: 0,
+                    real: sum * weight.real * largest,
+                    norm: f64::sqrt(squares * weight.squares) * largest,
+                    largest,
+                }
+            }
+        }
+    }
+}
+
+/// Runs of a row by start, length and start in the output, with their weights.
+type Runs = BTreeMap<[usize; 3], Weight>;
+
+fn tally(tile: &Tile<'_>, runs: &Runs, reading: (Reading, usize)) -> Result<Tally> {
+    let (mut all, parts) = (Tally::default(), tile.size / reading.1);
+    tile.read_slabs(|[_, slab], bytes| {
+        for (&[start, len, place], &weight) in runs {
+            let (from, to) = (start.max(slab.start), (start + len).min(slab.end));
+            if from < to {
+                let bytes = &bytes[(from - slab.start) * tile.size..(to - slab.start) * tile.size];
+                all = all.merge(Tally::of(reading, bytes, (place + from - start) * parts, weight));
+            }
+        }
+        Ok(())
+    })?;
+    Ok(all)
+}
+
+/// The residual, unless the inputs allow no check. Every rank must call it.
+pub(super) fn verify(call: &PlanCall, [send, recv]: &[Tile<'_>; 2]) -> Result<Option<f64>> {
+    let (comm, reading, [len, output]) = (send.comm, reading(call), [send, recv].map(|tile| tile.shape()[1]));
+    let flows = call.plan.flows(comm.rank(), comm.size(), call.plan.share_len(comm.size(), len)?);
+    let [mut sent, mut received] = <[Runs; 2]>::default();
+    let mut incoming: Vec<_> = flows.iter().filter(|flow| flow.destination == comm.rank()).collect();
+    for &PlanPair { destination, send_offset, send_size, recv_offset, .. } in
+        flows.iter().filter(|flow| flow.source == comm.rank())
+    {
+        sent.entry([send_offset, send_size, recv_offset]).or_default().add(destination, 1);
+    }
+    // Each number that is written counts once, however many go into it.
+    let mut end = 0;
+    incoming.sort_by_key(|flow| flow.recv_offset);
+    for flow in &incoming {
+        let start = end.max(flow.recv_offset);
+        end = end.max(flow.recv_offset + flow.recv_size);
+        received.entry([start, end - start, start]).or_default().add(comm.rank(), -1);
+    }
+    let own = tally(send, &sent, reading)
+        .and_then(|sent| Ok(Some((sent, tally(recv, &received, reading)?, incoming.len()))));
+    let all = comm.share("verify", own)?;
+    let merged = |sum: (Tally, Tally, usize), own: &(Tally, Tally, usize)| {
+        (sum.0.merge(own.0), sum.1.merge(own.1), sum.2.max(own.2))
+    };
+    let (sent, received, terms) = all.iter().fold(Default::default(), merged);
+    let (balance, terms) = (sent.merge(received), terms as f64);
+    let (residual, limit) = match reading.0 {
+        Reading::Whole(_, bits) => (if balance.whole << (64 - bits) == 0 { 0.0 } else { 1.0 }, 0.0),
+        Reading::Real(_, [_, most]) if sent.largest * terms > most || !(64.0 * sent.norm).is_finite() => {
+            if comm.rank() == 0 {
+                log::warn!(
+                    "the sums are not verified: an input is not finite, or is so large that they may overflow"
+                );
+            }
+            return Ok(None);
+        }
+        // Eight standard deviations of the rounding in the plan's sums, and in this one.
+        Reading::Real(_, [epsilon, _]) => (
+            balance.real.abs() / sent.norm.max(f64::MIN_POSITIVE),
+            4.0 * (epsilon * terms.powf(1.5) + f64::EPSILON * (4.0 + (len.max(output) as f64).sqrt())),
+        ),
+    };
+    if residual <= limit {
+        Ok(Some(residual))
+    } else {
+        Err(error!(Verification, "the result is not the {} of the inputs", call.plan.collective()).agreed())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::matrix::OwnedTile;
+    use crate::{Backend, Chunks, Collective, Comm, ErrorKind, Options, PlanBuilder, Reducible};
+
+    /// The plan adds the first `terms` thirds of the input. Element 77 of the output is `wrong` if that is given.
+    fn outcome<T: Reducible + std::iter::Sum>(
+        comm: &Comm,
+        terms: usize,
+        value: fn(usize) -> T,
+        wrong: Option<T>,
+    ) -> Result<Option<f64>> {
+        const LEN: usize = 1000;
+        let mut builder = PlanBuilder::new("", Collective::Other, 1, [3, 1]);
+        builder.sum((0..terms).map(|term| Chunks::input(0, term..term + 1)), Chunks::output(0, 0..1));
+        let [send, recv] = [3 * LEN, LEN]
+            .map(|len| OwnedTile::new(comm, &super::super::layout(comm, len), size_of::<T>()).unwrap());
+        send.borrow().fill(|_, index| value(index))?;
+        let sum = |index| (0..terms).map(|term| value(term * LEN + index)).sum();
+        recv.borrow().fill(|_, index| wrong.filter(|_| index == 77).unwrap_or_else(|| sum(index)))?;
+        verify(&PlanCall::of::<T>(&builder.build()?), &[send.borrow(), recv.borrow()])
+    }
+
+    #[test]
+    fn one_wrong_element_fails() {
+        let comm = Comm::init(&Options::default().backend(Backend::Cpu)).unwrap();
+        let (real, whole) = (|index| uniform(5, index as u64) as f32, |index| (index % 80) as u8);
+        for terms in [1, 3] {
+            assert!(outcome(&comm, terms, real, None).unwrap().unwrap() < 1e-6);
+            assert_eq!(outcome(&comm, terms, whole, None), Ok(Some(0.0)));
+            let wrong = [
+                outcome(&comm, terms, real, Some(4.0)),
+                outcome(&comm, terms, real, Some(f32::NAN)),
+                outcome(&comm, terms, whole, Some(255)),
+            ];
+            assert!(wrong.into_iter().all(|outcome| outcome.unwrap_err().kind() == ErrorKind::Verification));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The `collective` step.
+
+mod checksum;
+
+use super::plan::PlanFile;
+use super::report::StepReport;
+use super::source::{Array, Promise, Promises, Results, Source, dataset_name};
+use super::step::{Prepared, Step, timed, total};
+use super::tree::Node;
+use crate::collective::{Elements, PlanCall};
+use crate::comm::Comm;
+use crate::element::{Fold, Operand, Reduction};
+use crate::error::{Error, Result, counted, ensure};
+use crate::io::{Cell, Number, Slot};
+use crate::layout::{Axis, Layout};
+use crate::matrix::OwnedTile;
+use crate::transport::progress;
+
+pub(super) const KEYS: &[&str] = &["op", "plan", "send", "result", "verify"];
+
+#[derive(Debug)]
+struct Call {
+    plan: PlanFile,
+    send: Source,
+    result: String,
+    verify: bool,
+}
+
+pub(super) fn parse(node: &Node) -> Result<Box<dyn Step>> {
+    let table = node.table(KEYS)?;
+    Ok(Box::new(Call {
+        plan: PlanFile::parse(table, table.need("plan")?)?,
+        send: Source::parse(table.need("send")?)?,
+        result: dataset_name(table.need("result")?)?,
+        verify: table.read("verify", Node::truth)?.unwrap_or(true),
+    }))
+}
+
+fn sum_of(cell: Cell) -> Option<Fold> {
+    let Cell::Number(number) = cell else { return None };
+    let operand = match number {
+        Number::Integer { signed: true, size } => {
+            [Operand::I8, Operand::I16, Operand::I32, Operand::I64][size.ilog2() as usize]
+        }
+        Number::Integer { size, .. } => {
+            [Operand::U8, Operand::U16, Operand::U32, Operand::U64][size.ilog2() as usize]
+        }
+        Number::Half => Operand::F16,
+        Number::Scalar(scalar) if scalar.is_double() => Operand::F64,
+        Number::Scalar(_) => Operand::F32,
+    };
+    Some(Fold { operand, reduction: Reduction::Sum })
+}
+
+/// A row for each rank.
+fn layout(comm: &Comm, len: usize) -> Layout {
+    Layout::of_rows(Axis::even(comm.size(), comm.size()), len)
+}
+
+impl Step for Call {
+    fn sources(&self) -> Vec<&Source> {
+        vec![&self.send]
+    }
+
+    fn plan(&self) -> Option<&PlanFile> {
+        Some(&self.plan)
+    }
+
+    fn results(&self) -> Vec<String> {
+        vec![self.result.clone()]
+    }
+
+    fn prepare(&self, comm: &Comm, earlier: &Promises) -> Result<Box<dyn Prepared>> {
+        let (plan, send) = (self.plan.load(comm, |_| Ok(()))?, self.send.find(comm, earlier)?);
+        let (ranks, [rows, len], (cell, datatype)) = (comm.size(), send.shape(), send.exact()?);
+        let call = PlanCall {
+            plan,
+            elements: Elements { name: cell.to_string(), size: cell.size(), fold: sum_of(cell) },
+        };
+        let placed = (|| {
+            ensure!(
+                rows == ranks,
+                "`send` has {}, but needs one for each of the {ranks} ranks",
+                counted(rows, "row")
+            );
+            call.place(comm, len)
+        })();
+        let (output, placement) = placed.map_err(Error::agreed)?;
+        let scratch =
+            comm.share("count scratch", Ok(Some(placement.scratch)))?.into_iter().fold(0, usize::max);
+        let dims = if output == len { send.dims() } else { vec![ranks, output] };
+        let slot = Slot { name: self.result.clone(), dims, cell, datatype };
+        let result = Promise { slot: slot.into(), layout: layout(comm, output) };
+        Ok(Box::new(Ready { call, send, start: layout(comm, len), result, scratch, verify: self.verify }))
+    }
+}
+
+struct Ready {
+    call: PlanCall,
+    send: Array,
+    start: Layout,
+    result: Promise,
+    /// In elements, on the rank that needs most.
+    scratch: usize,
+    verify: bool,
+}
+
+impl Prepared for Ready {
+    fn promises(&self) -> Vec<Promise> {
+        vec![self.result.clone()]
+    }
+
+    fn memory(&self) -> usize {
+        let cell = self.result.slot.cell;
+        let running = total([self.result.bytes(), self.scratch.saturating_mul(cell.size())]);
+        total([self.start.max_tile_bytes(cell.size()), running.max(self.send.scratch(&self.start, cell))])
+    }
+
+    fn run(&self, comm: &Comm, results: &Results, report: &mut StepReport) -> Result<Vec<OwnedTile>> {
+        let cell = self.result.slot.cell;
+        let (send, recv) = timed(comm, &mut report.read_seconds, || {
+            let send = self.send.load(comm, results, &self.start, cell)?;
+            // A plan may leave some of its output alone.
+            let recv = OwnedTile::new(comm, &self.result.layout, cell.size()).and_then(|recv| {
+                let region = recv.borrow().region;
+                comm.device().stream()?.scope(|queue| queue.zero(region))?;
+                Ok(recv)
+            });
+            Ok((send, comm.agree_on("allocate", recv)?))
+        })?;
+        let tiles = [send.borrow(), recv.borrow()];
+        timed(comm, &mut report.compute_seconds, || {
+            progress::block_on(self.call.run(comm, comm.next_key(), Some(tiles[0].region), tiles[1].region))
+        })?;
+        if self.verify {
+            report.residual =
+                timed(comm, &mut report.verify_seconds, || checksum::verify(&self.call, &tiles))?;
+        }
+        let bytes = comm.size() as f64 * tiles[0].region.len().max(tiles[1].region.len()) as f64;
+        (report.rate, report.rate_unit) = (bytes / 1e9 / report.compute_seconds, "GB/s");
+        (report.inputs, report.plan) = (vec![("send", self.send.dims())], Some(self.call.plan.name().into()));
+        drop(tiles);
+        Ok(vec![recv])
+    }
+}

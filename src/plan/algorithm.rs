@@ -1,0 +1,182 @@
+//! The built-in all_to_allv algorithms. Each says which pairs' data goes between two ranks in a phase, so
+//! a rank can work out its own part alone.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::str::FromStr;
+
+use rustc_hash::FxHashMap;
+
+use super::schedule::{Columns, Message, Piece, Schedule};
+use crate::error::{Error, Result, ensure, error};
+
+/// A way to do an all_to_allv among any number of ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Every rank sends to every other at once.
+    Direct,
+    /// P - 1 phases, in each of which a rank sends to one other and receives from one.
+    Pairwise,
+    /// ⌈log₂ P⌉ phases of one message each, in which data is passed on by other ranks.
+    Bruck,
+    /// First within each node, to the rank in the destination's place there; then one message from each
+    /// rank to each other node. The nodes are the communicator's, or else blocks of so many ranks.
+    TwoLevel(Option<NonZeroUsize>),
+}
+
+impl Algorithm {
+    const NAMES: [(&str, Self); 4] = [
+        ("direct", Self::Direct),
+        ("pairwise", Self::Pairwise),
+        ("bruck", Self::Bruck),
+        ("two-level", Self::TwoLevel(None)),
+    ];
+
+    /// The two-level algorithm for nodes of `count` consecutive ranks. Other algorithms have no nodes.
+    pub fn with_ranks_per_node(self, count: usize) -> Result<Self> {
+        ensure!(
+            matches!(self, Self::TwoLevel(_)),
+            "only the two-level algorithm takes ranks per node, not {self}"
+        );
+        ensure!(count > 0, "a node needs at least one rank");
+        Ok(Self::TwoLevel(NonZeroUsize::new(count)))
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_it =
+            |(_, other): &&(&str, Self)| std::mem::discriminant(other) == std::mem::discriminant(self);
+        f.pad(Self::NAMES.iter().find(is_it).map_or("", |(name, _)| name))
+    }
+}
+
+/// Reads `direct`, `pairwise`, `bruck` or `two-level`.
+impl FromStr for Algorithm {
+    type Err = Error;
+
+    fn from_str(word: &str) -> Result<Self> {
+        let found = Self::NAMES.iter().find(|(name, _)| super::letters(name) == super::letters(word));
+        found.map(|&(_, algorithm)| algorithm).ok_or_else(|| {
+            let names = Self::NAMES.map(|(name, _)| name).join(", ");
+            error!(
+                Invalid,
+                "unknown algorithm \"{:.40}\"; the choices are {names}",
+                word.escape_debug().to_string()
+            )
+        })
+    }
+}
+
+/// An algorithm for certain ranks.
+pub(super) struct Routes {
+    algorithm: Algorithm,
+    /// For each rank, its node and its place there.
+    places: Vec<(usize, usize)>,
+    nodes: Vec<Vec<usize>>,
+}
+
+impl Routes {
+    /// `labels` has a number for each rank, which is equal for those of a node.
+    pub fn new(algorithm: Algorithm, labels: &[usize]) -> Self {
+        let (mut numbers, mut nodes) = (FxHashMap::default(), Vec::<Vec<usize>>::new());
+        let place = |(rank, &label): (usize, &usize)| {
+            let label = if let Algorithm::TwoLevel(Some(count)) = algorithm { rank / count } else { label };
+            let node = *numbers.entry(label).or_insert(nodes.len());
+            nodes.resize_with(numbers.len(), Vec::new);
+            nodes[node].push(rank);
+            (node, nodes[node].len() - 1)
+        };
+        Self { algorithm, places: labels.iter().enumerate().map(place).collect(), nodes }
+    }
+
+    pub fn phases(&self) -> usize {
+        let ranks = self.places.len();
+        match self.algorithm {
+            Algorithm::Direct => usize::from(ranks > 1),
+            Algorithm::Pairwise => ranks - 1,
+            Algorithm::Bruck => ranks.next_power_of_two().ilog2() as usize,
+            Algorithm::TwoLevel(_) => {
+                usize::from(self.nodes.len() < ranks) + usize::from(self.nodes.len() > 1)
+            }
+        }
+    }
+
+    fn is_within_nodes(&self, phase: usize) -> bool {
+        phase == 0 && self.nodes.len() < self.places.len()
+    }
+
+    /// The ranks for which `relay` gathers its node's data.
+    fn served_by(&self, relay: usize) -> impl Iterator<Item = usize> {
+        let (node, place) = self.places[relay];
+        self.nodes
+            .iter()
+            .flat_map(move |members| members.iter().skip(place).step_by(self.nodes[node].len()))
+            .copied()
+    }
+
+    /// The ranks that `rank` sends to, and those that it receives from.
+    pub fn peers(&self, rank: usize, phase: usize) -> [Vec<usize>; 2] {
+        let (ranks, (node, place)) = (self.places.len(), self.places[rank]);
+        let at = |distance: usize| [vec![(rank + distance) % ranks], vec![(rank + ranks - distance) % ranks]];
+        let mut peers = match self.algorithm {
+            Algorithm::Direct => [(0..ranks).collect(), (0..ranks).collect()],
+            Algorithm::Pairwise => at(phase + 1),
+            Algorithm::Bruck => at(1 << phase),
+            Algorithm::TwoLevel(_) if self.is_within_nodes(phase) => {
+                [self.nodes[node].clone(), self.nodes[node].clone()]
+            }
+            Algorithm::TwoLevel(_) => [
+                self.served_by(rank).collect(),
+                self.nodes.iter().map(|members| members[place % members.len()]).collect(),
+            ],
+        };
+        for peers in &mut peers {
+            peers.retain(|&peer| peer != rank);
+            peers.sort_unstable();
+        }
+        peers
+    }
+
+    /// The source and destination of all that `from` sends to its peer `to`.
+    pub fn pairs(&self, from: usize, to: usize, phase: usize) -> Vec<[usize; 2]> {
+        let ranks = self.places.len();
+        match self.algorithm {
+            Algorithm::Direct | Algorithm::Pairwise => vec![[from, to]],
+            // Data makes the hops that the bits of its distance name, from the lowest.
+            Algorithm::Bruck => (1..ranks)
+                .filter(|distance| distance >> phase & 1 == 1)
+                .map(|distance| ((from + ranks - distance % (1 << phase)) % ranks, distance))
+                .map(|(source, distance)| [source, (source + distance) % ranks])
+                .collect(),
+            Algorithm::TwoLevel(_) if self.is_within_nodes(phase) => {
+                self.served_by(to).map(|destination| [from, destination]).collect()
+            }
+            Algorithm::TwoLevel(_) => {
+                self.nodes[self.places[from].0].iter().map(|&source| [source, to]).collect()
+            }
+        }
+    }
+
+    pub fn schedule(&self, rank: usize) -> Schedule {
+        let mut schedule = Schedule::new(rank, Columns::whole(), self.phases());
+        let mut local = FxHashMap::default();
+        let mut piece = |pair: [usize; 2]| {
+            *local.entry(pair).or_insert_with(|| {
+                schedule.pieces.push(Piece { pair, column: 0, is_input: pair[0] == rank });
+                schedule.pieces.len() - 1
+            })
+        };
+        for (phase, stage) in schedule.stages.iter_mut().enumerate().take(self.phases()) {
+            let [targets, sources] = self.peers(rank, phase);
+            let mut message =
+                |peer, pairs: Vec<_>| Message { peer, pieces: pairs.into_iter().map(&mut piece).collect() };
+            stage.sends = targets.into_iter().map(|to| message(to, self.pairs(rank, to, phase))).collect();
+            stage.receives =
+                sources.into_iter().map(|from| message(from, self.pairs(from, rank, phase))).collect();
+        }
+        schedule.outputs = (0..self.places.len()).map(|source| (piece([source, rank]), source)).collect();
+        schedule
+    }
+}

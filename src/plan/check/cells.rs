@@ -1,0 +1,186 @@
+//! Cuts the buffers into cells, and unrolls the pipelines, for one size of chunk.
+//!
+//! Groups of blocks and pipeline rounds work on parts of chunks. No op moves data to another place
+//! within its chunk, so cutting every chunk wherever any op does gives cells that move whole.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashSet;
+
+use crate::error::Result;
+use crate::plan::program::{Action, Block, Buffer, Move, Operand, Program, Site};
+use crate::plan::{Collective, gcd, limit};
+
+/// Larger units count as this, so that no position overflows.
+const LARGEST_UNIT: u64 = 1 << 36;
+
+/// One execution of a step.
+pub(super) struct Event {
+    pub site: Site,
+    /// For a move: its cells, counted from the start of each operand.
+    pub cells: Range<u32>,
+}
+
+pub(super) struct Cells<'p> {
+    pub program: &'p Program,
+    /// Where the cells of a chunk start, and then where it ends.
+    pub cuts: Vec<u64>,
+    /// By block.
+    pub events: Vec<Vec<Event>>,
+    /// Where each [`Buffer`] starts among a rank's chunks, unless it lies inside another, and then their end.
+    starts: [usize; 5],
+}
+
+/// Refuses scratch that holds packets and plain data in the same bytes.
+pub(super) fn check_forms_apart(program: &Program) -> Result<()> {
+    let chunks_of = |buffer| {
+        program.moves().flat_map(move |(site, work)| {
+            let operands =
+                work.sources.iter().chain(&work.targets).filter(move |operand| operand.buffer == buffer);
+            operands.flat_map(move |&first| {
+                (first.chunk..first.chunk + work.chunks as u32)
+                    .map(move |chunk| (site, Operand { chunk, ..first }))
+            })
+        })
+    };
+    let packets: FxHashSet<_> =
+        chunks_of(Buffer::Packets).map(|(_, packet)| (packet.rank, packet.chunk)).collect();
+    match chunks_of(Buffer::Scratch).find(|(_, plain)| packets.contains(&(plain.rank, plain.chunk / 2))) {
+        Some((site, plain)) => Err(program.refusal(
+            site,
+            format_args!(
+                "{plain} overlaps packet chunk {}, since packets take twice the room",
+                plain.chunk / 2
+            ),
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Calls `visit` with each execution of a step of `block`, and with the bytes that it works on.
+fn unroll(
+    block: &Block,
+    chunk: u64,
+    in_rounds: bool,
+    mut visit: impl FnMut(usize, Range<u64>) -> Result<()>,
+) -> Result<()> {
+    let mut run = |mut steps: Range<usize>, offset: u64, unit: u64| {
+        steps.try_for_each(|step| {
+            let Action::Move(work) = &block.steps[step].action else { return visit(step, 0..0) };
+            let Move { chunks, member: [member, members], .. } = **work;
+            let (start, len) = (chunk / members * chunks * member, chunk / members * chunks);
+            visit(step, start + offset.min(len)..start + offset.saturating_add(unit).min(len))
+        })
+    };
+    let mut next = 0;
+    for pipeline in block.pipelines.iter().filter(|pipeline| in_rounds && !pipeline.steps.is_empty()) {
+        let unit = pipeline.unit.min(LARGEST_UNIT);
+        run(next..pipeline.steps.start, 0, u64::MAX)?;
+        (0..(pipeline.chunks * chunk).div_ceil(unit))
+            .try_for_each(|round| run(pipeline.steps.clone(), round * unit, unit))?;
+        next = pipeline.steps.end;
+    }
+    run(next..block.steps.len(), 0, u64::MAX)
+}
+
+impl<'p> Cells<'p> {
+    /// The least chunk that every group of blocks divides evenly. Then, if the plan is for messages
+    /// that need it, a multiple with which each pipeline takes at least two and a half rounds.
+    pub fn chunk_sizes(program: &Program) -> Result<(u64, Option<u64>)> {
+        let least = program.moves().try_fold(1, |least, (_, work)| {
+            let members = work.member[1] as usize;
+            limit::SPLITS.check((least / gcd(least, members)).saturating_mul(members))
+        })? as u64;
+        let units = program.blocks.iter().flat_map(|block| &block.pipelines).map(|pipeline| pipeline.unit);
+        let large = units.max().map(|unit| (unit.min(LARGEST_UNIT) * 5 / 2).min(program.largest_chunk));
+        Ok((least, large.map(|large| (large / least).max(1) * least)))
+    }
+
+    /// Unless `in_rounds`, each pipeline does all its work at once.
+    pub fn new(program: &'p Program, chunk: u64, in_rounds: bool) -> Result<Self> {
+        let (mut cuts, mut steps) = (FxHashSet::from_iter([0, chunk]), 0);
+        for block in &program.blocks {
+            unroll(block, chunk, in_rounds, |_, bytes| {
+                cuts.extend([bytes.start % chunk, bytes.end % chunk]);
+                limit::STEPS.spend(&mut steps, 1)
+            })?;
+        }
+        let mut cells =
+            Self { program, cuts: cuts.into_iter().collect(), events: Vec::new(), starts: [0; 5] };
+        cells.cuts.sort_unstable();
+        for (index, chunks) in program.chunks.into_iter().enumerate() {
+            cells.starts[index + 1] =
+                cells.starts[index] + if cells.inner() == Some(index) { 0 } else { chunks };
+        }
+        limit::CHUNKS.check((cells.starts[4] * cells.per_chunk()).saturating_mul(program.ranks))?;
+        let mut accesses = 0;
+        for (index, block) in (0..).zip(&program.blocks) {
+            let cell_at = |byte: u64| {
+                (byte / chunk) as usize * cells.per_chunk()
+                    + cells.cuts.partition_point(|&cut| cut < byte % chunk)
+            };
+            let mut events = Vec::with_capacity(block.steps.len());
+            unroll(block, chunk, in_rounds, |step, bytes| {
+                let span = cell_at(bytes.start) as u32..cell_at(bytes.end) as u32;
+                if let Action::Move(work) = &block.steps[step].action {
+                    limit::ACCESSES.spend(
+                        &mut accesses,
+                        span.len().max(1) * (work.sources.len() + work.targets.len()),
+                    )?;
+                }
+                events.push(Event { site: Site { block: index, step: step as u32 }, cells: span });
+                Ok(())
+            })?;
+            cells.events.push(events);
+        }
+        Ok(cells)
+    }
+
+    /// Which of input and output lies inside the other: as the whole of it, or as the rank's share.
+    fn inner(&self) -> Option<usize> {
+        let Program { is_in_place, ranks, chunks: [input, output, ..], collective, .. } = *self.program;
+        let has_shares = collective != Collective::SendRecv;
+        [input == output || has_shares && input * ranks == output, has_shares && output * ranks == input]
+            .into_iter()
+            .position(|is_inside| is_in_place && is_inside)
+    }
+
+    pub fn per_chunk(&self) -> usize {
+        self.cuts.len() - 1
+    }
+
+    /// The cells in one rank's `buffer`.
+    pub fn len(&self, buffer: Buffer) -> usize {
+        self.program.chunks[buffer as usize] * self.per_chunk()
+    }
+
+    pub fn total(&self) -> usize {
+        self.starts[4] * self.per_chunk() * self.program.ranks
+    }
+
+    /// The operand's first cell, among those of all ranks.
+    pub fn first(&self, Operand { rank, buffer, chunk }: Operand) -> usize {
+        let (rank, buffer, chunks) = (rank as usize, buffer as usize, self.program.chunks);
+        let start = match self.inner() == Some(buffer) {
+            true if chunks[0] == chunks[1] => 0,
+            true => rank * chunks[buffer],
+            false => self.starts[buffer],
+        };
+        (rank * self.starts[4] + start + chunk as usize) * self.per_chunk()
+    }
+
+    /// The cells of one rank's `buffer`.
+    pub fn of(&self, rank: usize, buffer: Buffer) -> Range<usize> {
+        let first = self.first(Operand { rank: rank as u32, buffer, chunk: 0 });
+        first..first + self.len(buffer)
+    }
+
+    /// The chunk that a cell lies in.
+    pub fn chunk_of(&self, cell: usize) -> Operand {
+        let (rank, chunk) =
+            (cell / self.per_chunk() / self.starts[4], cell / self.per_chunk() % self.starts[4]);
+        let index = self.starts.partition_point(|&start| start <= chunk) - 1;
+        let buffer = [Buffer::Input, Buffer::Output, Buffer::Scratch, Buffer::Packets][index];
+        Operand { rank: rank as u32, buffer, chunk: (chunk - self.starts[index]) as u32 }
+    }
+}

@@ -1,0 +1,182 @@
+//! What each cell holds as the program plays, and which accesses to it must be ordered.
+
+use std::ops::Range;
+
+use super::cells::Cells;
+use crate::error::Result;
+use crate::plan::graph::{Graph, NOTHING};
+use crate::plan::program::{Buffer, Move, Operand, Site};
+
+/// One execution of a move.
+#[derive(Clone, Copy)]
+pub(super) struct Access {
+    pub site: Site,
+    pub thread: u32,
+    pub node: u32,
+}
+
+/// Each field is a place in a list, or [`NOTHING`].
+#[derive(Clone, Copy)]
+struct Cell {
+    value: u32,
+    writer: u32,
+    /// The latest since the write.
+    reader: u32,
+}
+
+/// Two accesses to a cell by different threads, and whether each writes.
+struct Conflict {
+    accesses: [(u32, bool); 2],
+    cell: u32,
+}
+
+pub(super) struct Memory<'c> {
+    pub graph: Graph,
+    layout: &'c Cells<'c>,
+    cells: Vec<Cell>,
+    accesses: Vec<Access>,
+    /// An access, and the reader of the same cell before it.
+    readers: Vec<[u32; 2]>,
+    conflicts: Vec<Conflict>,
+    /// The first read of a cell that held nothing. It is a race instead if a write comes later.
+    blind: Option<(Site, usize)>,
+}
+
+impl<'c> Memory<'c> {
+    pub fn new(layout: &'c Cells<'c>) -> Self {
+        let mut cells = vec![Cell { value: NOTHING, writer: NOTHING, reader: NOTHING }; layout.total()];
+        let inputs = (0..layout.program.ranks).flat_map(|rank| layout.of(rank, Buffer::Input));
+        (0..).zip(inputs).for_each(|(value, cell)| cells[cell].value = value);
+        let graph = Graph::new(layout.program.ranks, layout.len(Buffer::Input));
+        Self {
+            graph,
+            layout,
+            cells,
+            accesses: Vec::new(),
+            readers: Vec::new(),
+            conflicts: Vec::new(),
+            blind: None,
+        }
+    }
+
+    pub fn value(&self, cell: usize) -> u32 {
+        self.cells[cell].value
+    }
+
+    pub fn writer(&self, cell: usize) -> Option<Access> {
+        self.accesses.get(self.cells[cell].writer as usize).copied()
+    }
+
+    /// Notes that the latest access must follow an earlier one.
+    fn conflict(&mut self, earlier: (u32, bool), is_write: bool, cell: usize) {
+        let now = self.accesses.len() - 1;
+        let accesses = [earlier, (now as u32, is_write)];
+        if self
+            .accesses
+            .get(earlier.0 as usize)
+            .is_some_and(|earlier| earlier.thread != self.accesses[now].thread)
+            && self.conflicts.last().is_none_or(|last| last.accesses != accesses)
+        {
+            self.conflicts.push(Conflict { accesses, cell: cell as u32 });
+        }
+    }
+
+    fn read(&mut self, cell: usize) -> u32 {
+        let (Cell { value, writer, reader }, now) = (self.cells[cell], self.accesses.len() - 1);
+        self.conflict((writer, true), false, cell);
+        self.cells[cell].reader = self.readers.len() as u32;
+        self.readers.push([now as u32, reader]);
+        if value == NOTHING {
+            self.blind.get_or_insert((self.accesses[now].site, cell));
+        }
+        value
+    }
+
+    fn write(&mut self, cell: usize, value: u32) {
+        let new = Cell { value, writer: self.accesses.len() as u32 - 1, reader: NOTHING };
+        let Cell { writer, mut reader, .. } = std::mem::replace(&mut self.cells[cell], new);
+        self.conflict((writer, true), true, cell);
+        while let Some(&[access, earlier]) = self.readers.get(reader as usize) {
+            self.conflict((access, false), true, cell);
+            reader = earlier;
+        }
+    }
+
+    /// Refuses a target that overlaps another operand without being the same: the block's own threads race.
+    fn check_apart(&self, site: Site, work: &Move, len: usize) -> Result<()> {
+        let start = |is_source| move |&operand: &Operand| (self.layout.first(operand), is_source);
+        let mut starts: Vec<_> =
+            work.sources.iter().map(start(true)).chain(work.targets.iter().map(start(false))).collect();
+        starts.sort_unstable();
+        starts.dedup_by_key(|(start, _)| *start);
+        match starts.windows(2).find(|pair| pair[1].0 - pair[0].0 < len && !(pair[0].1 && pair[1].1)) {
+            Some(pair) => Err(self.layout.program.refusal(
+                site,
+                format_args!("race: its operands overlap in {}", self.layout.chunk_of(pair[1].0)),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Does the cells `span` of a move, with no transfer before `phase`. Returns the phases that it ends after.
+    pub fn apply(&mut self, access: Access, work: &Move, span: Range<u32>, phase: u32) -> Result<u32> {
+        let (layout, mut done, mut terms) = (self.layout, 0, Vec::new());
+        let rank = layout.program.blocks[access.site.block as usize].rank as u32;
+        if span.len() > 1 {
+            self.check_apart(access.site, work, span.len())?;
+        }
+        self.accesses.push(access);
+        for offset in span.map(|offset| offset as usize) {
+            for &source in &work.sources {
+                let value = self.read(layout.first(source) + offset);
+                terms.push(self.graph.moved(value, rank, phase));
+            }
+            let value = self.graph.sum(&terms);
+            terms.clear();
+            for &target in &work.targets {
+                let cell = layout.first(target) + offset;
+                if matches!(work.sources[..], [only] if layout.first(only) + offset == cell) {
+                    continue;
+                }
+                if let Some(first) = self.writer(cell).filter(|_| target.buffer == Buffer::Packets) {
+                    let (slot, first) = (layout.chunk_of(cell), layout.program.name(first.site));
+                    let message =
+                        format!("race: {slot} takes one value in a call, and {first} writes it too");
+                    return Err(layout.program.refusal(access.site, message));
+                }
+                let value = self.graph.moved(value, target.rank, phase);
+                done = done.max(self.graph.stage(value));
+                self.write(cell, value);
+            }
+        }
+        Ok(done)
+    }
+
+    /// For each conflict, the nodes between which there must be a path.
+    pub fn questions(&self) -> Vec<[u32; 2]> {
+        let nodes =
+            |conflict: &Conflict| conflict.accesses.map(|(access, _)| self.accesses[access as usize].node);
+        self.conflicts.iter().map(nodes).collect()
+    }
+
+    /// `race` is the first of the questions that has no path.
+    pub fn verdict(&self, race: Option<usize>) -> Result<()> {
+        let program = self.layout.program;
+        if let Some(Conflict { accesses, cell }) = race.map(|index| &self.conflicts[index]) {
+            let [(other, does), (site, verb)] = accesses.map(|(access, is_write)| {
+                (self.accesses[access as usize].site, if is_write { "writes" } else { "reads" })
+            });
+            let (chunk, other) = (self.layout.chunk_of(*cell as usize), program.name(other));
+            return Err(program.refusal(
+                site,
+                format_args!("race: it {verb} {chunk}, which {other} {does}, and nothing orders the two"),
+            ));
+        }
+        self.blind.map_or(Ok(()), |(site, cell)| {
+            Err(program.refusal(
+                site,
+                format_args!("it reads {}, which was never written before", self.layout.chunk_of(cell)),
+            ))
+        })
+    }
+}

@@ -1,0 +1,396 @@
+//! Runs the blocks, and builds the graph of what must happen before what.
+//!
+//! A *thread* is a block, or the proxy that serves a port channel. A *node* is a stretch of one thread
+//! that starts with its waits and ends with its signals.
+//!
+//! The n-th wait on a counter is taken to follow its n-th signal. That holds if the signals are
+//! ordered among themselves, and the waits too. Where blocks that share a counter turn out not to be,
+//! the program is played again with [caution](Order::is_cautious).
+
+use std::collections::{BTreeMap, VecDeque};
+
+use rustc_hash::FxHashMap;
+
+use super::cells::{Cells, Event};
+use super::memory::{Access, Memory};
+use super::reach::first_without_path;
+use crate::error::{Error, Result, counted};
+use crate::plan::limit;
+use crate::plan::program::{Action, Buffer, Move, Program, Site};
+
+/// Refuses a counter that is not left as it was found, which would stall this call or upset the next.
+pub(super) fn check_balance(cells: &Cells<'_>) -> Result<()> {
+    let program = cells.program;
+    let mut counts = vec![[(0usize, None); 2]; program.counters.len()];
+    for &Event { site, .. } in cells.events.iter().flatten() {
+        let (count, last) = match program.step(site).action {
+            Action::Signal(counter) => &mut counts[counter][0],
+            Action::Wait(counter) => &mut counts[counter][1],
+            _ => continue,
+        };
+        (*count, *last) = (*count + 1, Some(site));
+    }
+    // Where a signal has gone astray, the wait that it leaves behind is the worse fault.
+    let odd = program.counters.iter().zip(counts).filter(|(_, [signals, waits])| signals.0 != waits.0);
+    let Some((counter, [signals, waits])) = odd.min_by_key(|(_, [signals, waits])| signals.0 > waits.0)
+    else {
+        return Ok(());
+    };
+    let (fault, site) = match waits.0.checked_sub(signals.0) {
+        Some(excess) if excess > counter.initial() => ("deadlock on an unmatched wait", waits.1),
+        Some(_) => ("unmatched wait", waits.1),
+        None => ("unmatched signal", signals.1),
+    };
+    let message =
+        format!("{fault}: {counter} has {} and {}", counted(signals.0, "signal"), counted(waits.0, "wait"));
+    Err(program.refusal(site.expect("the greater count is not 0"), message))
+}
+
+pub(super) fn run<'c>(cells: &'c Cells<'c>) -> Result<Memory<'c>> {
+    let mut order = Order::play(cells, false)?;
+    if first_without_path(order.nodes.len(), &mut order.edges, &order.assumed)?.is_some() {
+        order = Order::play(cells, true)?;
+    }
+    let Order { nodes, mut edges, memory, reuses, .. } = order;
+    let (sites, questions): (Vec<_>, Vec<_>) = reuses.into_iter().unzip();
+    if let Some(index) = first_without_path(nodes.len(), &mut edges, &questions)? {
+        return Err(cells
+            .program
+            .refusal(sites[index], "race: more blocks can reach this barrier at once than it is for"));
+    }
+    let race = first_without_path(nodes.len(), &mut edges, &memory.questions())?;
+    memory.verdict(race).map(|()| memory)
+}
+
+/// Counts phases: the first in which a transfer of this node may go, and by which those before it have ended.
+#[derive(Clone, Copy, Default)]
+struct Node {
+    start: u32,
+    done: u32,
+}
+
+struct Thread {
+    node: u32,
+    /// Whether another thread can follow the node, so that no access may be added to it.
+    is_sealed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Awaited {
+    Counter(usize),
+    Packet(usize),
+    Barrier,
+}
+
+/// How far a block has come.
+#[derive(Clone, Default)]
+struct Cursor {
+    event: usize,
+    /// The packets of that event that are known to have arrived.
+    packets: usize,
+    awaited: Option<Awaited>,
+}
+
+#[derive(Clone, Default)]
+struct Count {
+    signals: Vec<u32>,
+    waits: usize,
+}
+
+#[derive(Default)]
+struct Barrier {
+    arrived: Vec<usize>,
+    blocks: u64,
+    /// The node at which it last opened.
+    opened: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Role {
+    Signaller,
+    Waiter,
+    PortUser,
+}
+
+struct Order<'c> {
+    cells: &'c Cells<'c>,
+    program: &'c Program,
+    memory: Memory<'c>,
+    nodes: Vec<Node>,
+    edges: Vec<[u32; 2]>,
+    /// The blocks come first.
+    threads: Vec<Thread>,
+    proxies: FxHashMap<(usize, Option<usize>), usize>,
+    cursors: Vec<Cursor>,
+    ready: VecDeque<usize>,
+    asleep: FxHashMap<Awaited, VecDeque<usize>>,
+    counts: Vec<Count>,
+    barriers: FxHashMap<(usize, u64), Barrier>,
+    /// The barrier that each block last passed under each id.
+    passed: FxHashMap<(usize, u64), u32>,
+    /// Paths that keep the blocks of one use of a barrier from those of the next.
+    reuses: Vec<(Site, [u32; 2])>,
+    /// The block and node that last had each role on a counter, and the paths that order them.
+    latest: FxHashMap<(usize, Role), (usize, u32)>,
+    assumed: Vec<[u32; 2]>,
+    /// Then a wait follows only those signals without which it could not have passed, in any run.
+    is_cautious: bool,
+    /// For that, by counter and block: how many signals it has in all, and its nodes so far.
+    signallers: FxHashMap<usize, BTreeMap<usize, (usize, Vec<u32>)>>,
+    own_waits: FxHashMap<(usize, usize), usize>,
+    spent: usize,
+}
+
+impl<'c> Order<'c> {
+    fn play(cells: &'c Cells<'c>, is_cautious: bool) -> Result<Self> {
+        let (program, blocks) = (cells.program, cells.events.len());
+        let mut order = Self {
+            cells,
+            program,
+            memory: Memory::new(cells),
+            nodes: vec![Node::default(); blocks],
+            edges: Vec::new(),
+            threads: (0..blocks as u32).map(|node| Thread { node, is_sealed: false }).collect(),
+            proxies: FxHashMap::default(),
+            cursors: vec![Cursor::default(); blocks],
+            ready: (0..blocks).collect(),
+            asleep: FxHashMap::default(),
+            counts: vec![Count::default(); program.counters.len()],
+            barriers: FxHashMap::default(),
+            passed: FxHashMap::default(),
+            reuses: Vec::new(),
+            latest: FxHashMap::default(),
+            assumed: Vec::new(),
+            is_cautious,
+            signallers: FxHashMap::default(),
+            own_waits: FxHashMap::default(),
+            spent: 0,
+        };
+        for Event { site, .. } in cells.events.iter().flatten().filter(|_| is_cautious) {
+            if let Action::Signal(counter) = program.step(*site).action {
+                order.signallers.entry(counter).or_default().entry(site.block as usize).or_default().0 += 1;
+            }
+        }
+        // One event at a time, so that nodes that are near in time are near in number.
+        while let Some(block) = order.ready.pop_front() {
+            let Some(event) = cells.events[block].get(order.cursors[block].event) else { continue };
+            match order.attempt(block, event)? {
+                None => order.go_on(block),
+                Some(Awaited::Barrier) => {}
+                Some(awaited) => {
+                    order.cursors[block].awaited = Some(awaited);
+                    order.asleep.entry(awaited).or_default().push_back(block);
+                }
+            }
+        }
+        order.deadlock().map_or(Ok(order), Err)
+    }
+
+    fn go_on(&mut self, block: usize) {
+        self.cursors[block] = Cursor { event: self.cursors[block].event + 1, ..Cursor::default() };
+        self.ready.push_back(block);
+    }
+
+    /// Starts a new node on `thread`, after its own last and after `others`.
+    fn follow(&mut self, thread: usize, others: impl IntoIterator<Item = u32>) {
+        let (id, last) = (self.nodes.len() as u32, self.threads[thread].node);
+        let mut node = self.nodes[last as usize];
+        self.edges.push([last, id]);
+        for other in others {
+            let done = self.nodes[other as usize].done;
+            node = Node { start: node.start.max(done), done: node.done.max(done) };
+            self.edges.push([other, id]);
+        }
+        self.nodes.push(node);
+        self.threads[thread] = Thread { node: id, is_sealed: false };
+    }
+
+    fn seal(&mut self, thread: usize) -> u32 {
+        self.threads[thread].is_sealed = true;
+        self.threads[thread].node
+    }
+
+    fn take_role(&mut self, counter: usize, role: Role, block: usize) {
+        let node = self.threads[block].node;
+        if let Some((other, earlier)) = self.latest.insert((counter, role), (block, node))
+            && other != block
+        {
+            self.assumed.push([earlier, node]);
+        }
+    }
+
+    /// The thread that does what `block` asks for now: its own, or a port's proxy.
+    fn doer(&mut self, block: usize, port: Option<usize>) -> usize {
+        let Some(port) = port else { return block };
+        self.take_role(port, Role::PortUser, block);
+        let asked = self.seal(block);
+        let proxy = *self.proxies.entry((port, self.is_cautious.then_some(block))).or_insert_with(|| {
+            self.threads.push(Thread { node: asked, is_sealed: true });
+            self.threads.len() - 1
+        });
+        // A request does not wait for the block's earlier transfers, so it is in the block's phase.
+        let (own, theirs) = (self.nodes[asked as usize], self.nodes[self.threads[proxy].node as usize]);
+        self.follow(proxy, [asked]);
+        self.nodes[self.threads[proxy].node as usize].start = own.start.max(theirs.start);
+        proxy
+    }
+
+    /// Runs an event, unless it has to wait.
+    fn attempt(&mut self, block: usize, event: &Event) -> Result<Option<Awaited>> {
+        match &self.program.step(event.site).action {
+            Action::Move(work) => return self.transfer(block, event, work),
+            &Action::Signal(counter) => {
+                self.take_role(counter, Role::Signaller, block);
+                let doer = self.doer(block, self.program.counters[counter].is_port().then_some(counter));
+                let node = self.seal(doer);
+                self.counts[counter].signals.push(node);
+                if let Some((_, nodes)) =
+                    self.signallers.get_mut(&counter).and_then(|all| all.get_mut(&block))
+                {
+                    nodes.push(node);
+                }
+                self.ready
+                    .extend(self.asleep.get_mut(&Awaited::Counter(counter)).and_then(VecDeque::pop_front));
+            }
+            &Action::Wait(counter) => return self.wait(block, counter),
+            &Action::Flush(counter) => {
+                let doer = self.doer(block, self.program.counters[counter].is_port().then_some(counter));
+                let node = self.seal(doer);
+                self.follow(block, [node]);
+            }
+            &Action::Barrier { id, blocks } => return self.arrive(block, event.site, id, blocks),
+        }
+        Ok(None)
+    }
+
+    fn wait(&mut self, block: usize, counter: usize) -> Result<Option<Awaited>> {
+        let (Count { signals, waits }, initial) =
+            (&mut self.counts[counter], self.program.counters[counter].initial());
+        if *waits >= signals.len().saturating_add(initial) {
+            return Ok(Some(Awaited::Counter(counter)));
+        }
+        let mut before = Vec::from_iter(waits.checked_sub(initial).map(|nth| signals[nth]));
+        *waits += 1;
+        if self.is_cautious {
+            let own = *self.own_waits.entry((counter, block)).and_modify(|own| *own += 1).or_insert(1);
+            let signallers = self.signallers[&counter].values();
+            limit::ACCESSES.spend(&mut self.spent, signallers.len())?;
+            let all: usize = signallers.clone().map(|(count, _)| count).sum();
+            // The others' signals cover no more than that many of this block's waits.
+            let surely = |(count, nodes): &(usize, Vec<u32>)| {
+                Some(nodes[own.checked_sub(initial)?.checked_sub(all - count + 1)?])
+            };
+            before = signallers.filter_map(surely).collect();
+        }
+        // The wait is ordered by what precedes it, not by the signal that it is taken to follow.
+        self.seal(block);
+        self.take_role(counter, Role::Waiter, block);
+        self.follow(block, before);
+        self.latest.insert((counter, Role::Waiter), (block, self.threads[block].node));
+        Ok(None)
+    }
+
+    fn arrive(&mut self, block: usize, site: Site, id: u64, blocks: u64) -> Result<Option<Awaited>> {
+        let node = self.seal(block);
+        let barrier = self.barriers.entry((self.program.blocks[block].rank, id)).or_default();
+        if !barrier.arrived.is_empty() && barrier.blocks != blocks {
+            let message =
+                format!("barrier {id} is for {blocks} blocks here, and for {} elsewhere", barrier.blocks);
+            return Err(self.program.refusal(site, message));
+        }
+        if let Some(opened) =
+            barrier.opened.filter(|opened| blocks > 1 && self.passed.get(&(block, id)) != Some(opened))
+        {
+            self.reuses.push((site, [opened, node]));
+        }
+        barrier.arrived.push(block);
+        (barrier.blocks, self.cursors[block].awaited) = (blocks, Some(Awaited::Barrier));
+        if barrier.arrived.len() as u64 == blocks {
+            let (arrived, opened) = (std::mem::take(&mut barrier.arrived), self.nodes.len() as u32);
+            barrier.opened = Some(opened);
+            self.follow(block, arrived.iter().map(|&member| self.threads[member].node).collect::<Vec<_>>());
+            for member in arrived {
+                self.follow(member, [opened]);
+                self.passed.insert((member, id), opened);
+                self.go_on(member);
+            }
+        }
+        Ok(Some(Awaited::Barrier))
+    }
+
+    fn transfer(&mut self, block: usize, event: &Event, work: &Move) -> Result<Option<Awaited>> {
+        let (cells, len) = (self.cells, event.cells.len());
+        let firsts = |operands: &[_]| -> Vec<usize> {
+            let packets = operands
+                .iter()
+                .filter(|operand: &&crate::plan::program::Operand| operand.buffer == Buffer::Packets);
+            packets.map(|&operand| cells.first(operand) + event.cells.start as usize).collect()
+        };
+        let awaited = if work.waits { firsts(&work.sources) } else { Vec::new() };
+        let packet = |index: usize| awaited[index / len] + index % len;
+        let all = 0..awaited.len() * len;
+        if let Some(index) =
+            (self.cursors[block].packets..all.end).find(|&index| self.memory.writer(packet(index)).is_none())
+        {
+            self.cursors[block].packets = index;
+            return Ok(Some(Awaited::Packet(packet(index))));
+        }
+        let mut writers: Vec<_> =
+            all.filter_map(|index| self.memory.writer(packet(index))).map(|access| access.node).collect();
+        writers.dedup();
+        if !writers.is_empty() || self.threads[block].is_sealed {
+            self.follow(block, writers);
+        }
+        let thread = self.doer(block, work.port);
+        let node = self.threads[thread].node;
+        let Node { start, done } = &mut self.nodes[node as usize];
+        let access = Access { site: event.site, thread: thread as u32, node };
+        *done = self.memory.apply(access, work, event.cells.clone(), *start)?.max(*done);
+        for cell in firsts(&work.targets).into_iter().flat_map(|first| first..first + len) {
+            self.seal(thread);
+            self.ready.extend(self.asleep.remove(&Awaited::Packet(cell)).into_iter().flatten());
+        }
+        Ok(None)
+    }
+
+    /// The error for the blocks that have not ended, if there are any.
+    fn deadlock(&self) -> Option<Error> {
+        const NAMED: usize = 3;
+        let stuck = self.cursors.iter().zip(&self.cells.events);
+        let mut stuck: Vec<_> = stuck
+            .filter_map(|(cursor, events)| Some((events.get(cursor.event)?.site, cursor.awaited?)))
+            .collect();
+        // A packet that no op writes is the cause of all else.
+        let mut unsent: FxHashMap<_, _> = stuck.iter().map(|&(_, awaited)| (awaited, true)).collect();
+        for Event { site, cells } in self.cells.events.iter().flatten().filter(|_| !stuck.is_empty()) {
+            let Action::Move(work) = &self.program.step(*site).action else { continue };
+            for cell in work
+                .targets
+                .iter()
+                .flat_map(|&target| cells.clone().map(move |cell| self.cells.first(target) + cell as usize))
+            {
+                unsent.entry(Awaited::Packet(cell)).and_modify(|is_unsent| *is_unsent = false);
+            }
+        }
+        let is_unsent = |awaited: &Awaited| matches!(awaited, Awaited::Packet(_)) && unsent[awaited];
+        stuck.sort_by_key(|(_, awaited)| !is_unsent(awaited));
+        let &(site, awaited) = stuck.first()?;
+        let what = match awaited {
+            Awaited::Counter(counter) => format!("for {}", self.program.counters[counter]),
+            Awaited::Packet(cell) if is_unsent(&awaited) => {
+                format!("for {}, which is never written", self.cells.chunk_of(cell))
+            }
+            Awaited::Packet(cell) => format!("for {}", self.cells.chunk_of(cell)),
+            Awaited::Barrier => "at a barrier that too few blocks reach".into(),
+        };
+        let others = stuck[1..]
+            .iter()
+            .take(NAMED)
+            .map(|&(site, _)| format!("; {} waits too", self.program.name(site)));
+        let rest = stuck.len().checked_sub(NAMED + 2).map(|more| format!(", and {} more", more + 1));
+        Some(self.program.refusal(
+            site,
+            format_args!("deadlock: it waits {what}{}", others.chain(rest).collect::<String>()),
+        ))
+    }
+}

@@ -1,0 +1,89 @@
+//! Answers many questions of the form "does a path lead from this node to that?".
+//!
+//! Vector clocks would need a number for each block in each block, and a plan can have 65,000 blocks.
+//! Here a batch of starting nodes gets one bit each, and the bits flow along the edges together.
+
+use crate::error::Result;
+use crate::plan::limit;
+
+const WORDS: usize = 4;
+
+/// The first of `questions` whose answer is no. Every edge leads to a higher node.
+pub(super) fn first_without_path(
+    nodes: usize,
+    edges: &mut [[u32; 2]],
+    questions: &[[u32; 2]],
+) -> Result<Option<usize>> {
+    edges.sort_unstable();
+    let mut firsts = vec![0; nodes + 1];
+    edges.iter().for_each(|&[from, _]| firsts[from as usize + 1] += 1);
+    (0..nodes).for_each(|node| firsts[node + 1] += firsts[node]);
+    let mut order: Vec<usize> = (0..questions.len()).collect();
+    order.sort_unstable_by_key(|&index| questions[index][0]);
+    let starts: Vec<_> = order.chunk_by(|&one, &other| questions[one][0] == questions[other][0]).collect();
+
+    let (mut bits, mut is_due) = (vec![[0u64; WORDS]; nodes], vec![0u64; nodes.div_ceil(64)]);
+    let (mut failed, mut spent, mut visited) = (None, 0, Vec::new());
+    for batch in starts.chunks(64 * WORDS) {
+        let asked = || {
+            batch.iter().enumerate().flat_map(|(bit, indices)| indices.iter().map(move |&index| (bit, index)))
+        };
+        let last = asked().map(|(_, index)| questions[index][0].max(questions[index][1])).max().unwrap_or(0);
+        for (bit, indices) in batch.iter().enumerate() {
+            let node = questions[indices[0]][0] as usize;
+            bits[node][bit / 64] |= 1 << (bit % 64);
+            is_due[node / 64] |= 1 << (node % 64);
+        }
+        for word in questions[batch[0][0]][0] as usize / 64..=last as usize / 64 {
+            while is_due[word] != 0 {
+                let node = 64 * word + is_due[word].trailing_zeros() as usize;
+                is_due[word] &= is_due[word] - 1;
+                visited.push(node);
+                let own = bits[node];
+                for &[_, next] in
+                    edges[firsts[node]..firsts[node + 1]].iter().take_while(|edge| edge[1] <= last)
+                {
+                    bits[next as usize].iter_mut().zip(own).for_each(|(theirs, own)| *theirs |= own);
+                    is_due[next as usize / 64] |= 1 << (next % 64);
+                    spent += 1;
+                }
+            }
+        }
+        let unreached = asked()
+            .filter(|&(bit, index)| bits[questions[index][1] as usize][bit / 64] >> (bit % 64) & 1 == 0);
+        failed = unreached.map(|(_, index)| index).chain(failed).min();
+        visited.drain(..).for_each(|node| bits[node] = [0; WORDS]);
+        limit::SEARCH.check(spent)?;
+    }
+    Ok(failed)
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng, rngs::SmallRng};
+
+    #[test]
+    fn the_answers_are_those_of_the_transitive_closure() {
+        const NODES: usize = 700;
+        let mut rng = SmallRng::seed_from_u64(1);
+        let mut edge = |from: u32| [from, rng.random_range(from + 1..(from + 90).min(NODES as u32))];
+        let mut edges: Vec<_> = (0..1200).map(|index| edge(index % (NODES as u32 - 1))).collect();
+        edges.sort_unstable();
+        let mut closure: Vec<Vec<bool>> =
+            (0..NODES).map(|from| (0..NODES).map(|to| to == from).collect()).collect();
+        for &[from, to] in edges.iter().rev() {
+            closure[from as usize] =
+                (0..NODES).map(|end| closure[from as usize][end] || closure[to as usize][end]).collect();
+        }
+        let pairs = (0..20_000).map(|_| [(); 2].map(|()| rng.random_range(0..NODES as u32)));
+        let (mut paths, others): (Vec<_>, Vec<_>) =
+            pairs.partition(|&[from, to]| closure[from as usize][to as usize]);
+        assert!(paths.len() > 1000);
+        assert_eq!(super::first_without_path(NODES, &mut edges, &paths), Ok(None));
+        for (index, &other) in others.iter().take(300).enumerate() {
+            let kept = std::mem::replace(&mut paths[index], other);
+            assert_eq!(super::first_without_path(NODES, &mut edges, &paths), Ok(Some(index)));
+            paths[index] = kept;
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! What a plan can declare that it computes.
+
+use std::fmt;
+
+/// What a plan computes, for P ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Collective {
+    /// Share p of rank r's output is share r of rank p's input.
+    AllToAll,
+    /// Every output is all the inputs, in order of rank.
+    AllGather,
+    /// Every output is the sum of the inputs.
+    AllReduce,
+    /// Rank r's output is share r of the sum of the inputs.
+    ReduceScatter,
+    /// Every output is the input of one rank.
+    Broadcast,
+    /// Each output is filled from some inputs, or left alone.
+    SendRecv,
+    /// Whatever its ops do.
+    Other,
+}
+
+impl Collective {
+    const NAMES: [(&str, Self); 8] = [
+        ("alltoall", Self::AllToAll),
+        ("alltoallv", Self::AllToAll),
+        ("allgather", Self::AllGather),
+        ("allreduce", Self::AllReduce),
+        ("reducescatter", Self::ReduceScatter),
+        ("broadcast", Self::Broadcast),
+        ("sendrecv", Self::SendRecv),
+        ("other", Self::Other),
+    ];
+
+    pub(super) fn named(word: &str) -> Self {
+        let word = super::letters(word);
+        Self::NAMES.iter().find(|(name, _)| *name == word).map_or(Self::Other, |&(_, collective)| collective)
+    }
+
+    /// The shares in an input and in an output, if the name implies them.
+    pub(super) fn shares(self, ranks: usize) -> Option<[usize; 2]> {
+        match self {
+            Self::AllToAll => Some([ranks, ranks]),
+            Self::AllGather => Some([1, ranks]),
+            Self::ReduceScatter => Some([ranks, 1]),
+            Self::AllReduce | Self::Broadcast => Some([1, 1]),
+            Self::SendRecv | Self::Other => None,
+        }
+    }
+
+    /// Whether every rank's output has one share from every rank.
+    pub(super) fn is_from_all(self) -> bool {
+        !matches!(self, Self::Broadcast | Self::SendRecv | Self::Other)
+    }
+
+    /// Whether a plan's range of sizes is that of the input (0) or the output (1).
+    pub(super) fn measured_side(self) -> usize {
+        usize::from(self == Self::AllGather)
+    }
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Self::NAMES.iter().find(|(_, other)| other == self).map_or("", |(name, _)| name))
+    }
+}

@@ -1,0 +1,248 @@
+//! Gives a schedule its sizes, and each piece a place in memory.
+//!
+//! A message is one run of memory at each end. Where its pieces already lie side by side, or belong side
+//! by side in the output, it uses them in place; otherwise it goes through scratch. Each end decides alone.
+
+use std::ops::Range;
+
+use super::schedule::{ALIGNMENT, Message, Schedule};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Area {
+    Input,
+    Output,
+    Scratch,
+}
+
+/// A run of elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub area: Area,
+    pub start: usize,
+    pub len: usize,
+}
+
+impl Span {
+    fn touches(self, next: Self) -> bool {
+        self.area == next.area && self.start + self.len == next.start
+    }
+}
+
+/// Local work, in the order of the fields, and then messages.
+#[derive(Debug, Default)]
+pub(crate) struct Placed {
+    /// Batches of sums that do not depend on each other. Each has its result first, and then its terms.
+    pub sums: Vec<Vec<Vec<Span>>>,
+    /// From and to.
+    pub copies: Vec<[Span; 2]>,
+    /// In order of peer, which may be the rank itself.
+    pub sends: Vec<(usize, Span)>,
+    pub receives: Vec<(usize, Span)>,
+}
+
+pub(crate) struct Placement {
+    pub stages: Vec<Placed>,
+    pub scratch: usize,
+}
+
+/// Adds a copy or a sum, as part of the last if all its spans continue that one's.
+fn extend<S: AsMut<[Span]>>(all: &mut Vec<S>, mut next: S) {
+    let spans = next.as_mut();
+    match all.last_mut().map(AsMut::as_mut) {
+        Some(last)
+            if last.len() == spans.len()
+                && last.iter().zip(&*spans).all(|(last, next)| last.touches(*next)) =>
+        {
+            last.iter_mut().for_each(|last| last.len += spans[0].len);
+        }
+        _ => all.push(next),
+    }
+}
+
+/// Spans as one, if each is known and continues the one before.
+fn joined(mut spans: impl Iterator<Item = Option<Span>>) -> Option<Span> {
+    let first = spans.next()??;
+    spans.try_fold(first, |all, next| {
+        next.filter(|next| all.touches(*next)).map(|next| Span { len: all.len + next.len, ..all })
+    })
+}
+
+/// Hands out scratch, and takes it back after the last stage that needs it.
+#[derive(Default)]
+struct Scratch {
+    taken: Vec<(Range<usize>, usize)>,
+    /// What is free in this stage. The last has no end.
+    gaps: Vec<Range<usize>>,
+    peak: usize,
+}
+
+impl Scratch {
+    fn begin(&mut self, stage: usize) {
+        self.taken.retain(|(_, last)| *last >= stage);
+        self.taken.sort_by_key(|(block, _)| block.start);
+        let ends = std::iter::once(0).chain(self.taken.iter().map(|(block, _)| block.end));
+        let starts = self.taken.iter().map(|(block, _)| block.start).chain([usize::MAX]);
+        self.gaps = ends.zip(starts).map(|(from, to)| from..to).filter(|gap| !gap.is_empty()).collect();
+    }
+
+    fn take(&mut self, len: usize, last: usize) -> Span {
+        let step = if len >= ALIGNMENT * ALIGNMENT { ALIGNMENT } else { 1 };
+        let fits = |gap: &&mut Range<usize>| gap.start.next_multiple_of(step) + len <= gap.end;
+        let gap = self.gaps.iter_mut().find(fits).expect("the last gap has no end");
+        let start = gap.start.next_multiple_of(step);
+        (gap.start, self.peak) = (start + len, self.peak.max(start + len));
+        self.taken.push((start..start + len, last));
+        Span { area: Area::Scratch, start, len }
+    }
+}
+
+struct Placer {
+    lens: Vec<usize>,
+    /// Where each piece lies, once it is there.
+    spans: Vec<Option<Span>>,
+    /// Where each belongs in the output.
+    homes: Vec<Vec<Span>>,
+    /// The last stage that reads each.
+    last_use: Vec<usize>,
+    scratch: Scratch,
+}
+
+impl Placer {
+    fn span(&self, piece: usize) -> Span {
+        self.spans[piece].expect("a schedule uses a piece only after making it")
+    }
+
+    fn filled(&self, pieces: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        pieces.into_iter().filter(|&piece| self.lens[piece] > 0).collect()
+    }
+
+    /// Finds room for new pieces side by side: in the output if they all belong there so. They are first
+    /// read in `stage`.
+    fn settle(&mut self, pieces: &[usize], stage: usize) -> Span {
+        let whole =
+            joined(pieces.iter().map(|&piece| self.homes[piece].first().copied())).unwrap_or_else(|| {
+                let last = pieces.iter().map(|&piece| self.last_use[piece]).fold(stage, usize::max);
+                self.scratch.take(pieces.iter().map(|&piece| self.lens[piece]).sum(), last)
+            });
+        let mut start = whole.start;
+        for &piece in pieces {
+            self.spans[piece] = Some(Span { start, len: self.lens[piece], ..whole });
+            start += self.lens[piece];
+        }
+        whole
+    }
+
+    fn pack(&mut self, pieces: &[usize], stage: usize, copies: &mut Vec<[Span; 2]>) -> Span {
+        joined(pieces.iter().map(|&piece| self.spans[piece])).unwrap_or_else(|| {
+            let whole = self.scratch.take(pieces.iter().map(|&piece| self.lens[piece]).sum(), stage);
+            let mut start = whole.start;
+            for span in pieces.iter().map(|&piece| self.span(piece)) {
+                extend(copies, [span, Span { start, len: span.len, ..whole }]);
+                start += span.len;
+            }
+            whole
+        })
+    }
+}
+
+impl Schedule {
+    /// `share` gives the length of the share that a piece is a column of. `starts` gives where each share
+    /// of the input and of the output starts. The lengths must add up to less than 2⁶³.
+    pub fn place(&self, share: impl Fn(usize) -> usize, starts: impl Fn(Area, usize) -> usize) -> Placement {
+        let count = self.pieces.len();
+        let columns: Vec<_> =
+            (0..count).map(|piece| self.columns.column(self.pieces[piece].column, share(piece))).collect();
+        let within = |area, share, piece: usize| Span {
+            area,
+            start: starts(area, share) + columns[piece].start,
+            len: columns[piece].len(),
+        };
+        let mut placer = Placer {
+            lens: columns.iter().map(Range::len).collect(),
+            spans: (0..count)
+                .map(|index| {
+                    self.pieces[index]
+                        .is_input
+                        .then(|| within(Area::Input, self.pieces[index].pair[1], index))
+                })
+                .collect(),
+            homes: vec![Vec::new(); count],
+            last_use: vec![0; count],
+            scratch: Scratch::default(),
+        };
+        self.outputs
+            .iter()
+            .for_each(|&(piece, share)| placer.homes[piece].push(within(Area::Output, share, piece)));
+        for (number, stage) in self.stages.iter().enumerate() {
+            let read = stage
+                .sums
+                .iter()
+                .flat_map(|sum| &sum.terms)
+                .chain(stage.sends.iter().flat_map(|message| &message.pieces));
+            read.for_each(|&piece| placer.last_use[piece] = number);
+        }
+        // The pieces that have come since the last stage's copies.
+        let mut fresh = placer.filled(
+            self.outputs.iter().map(|&(piece, _)| piece).filter(|&piece| self.pieces[piece].is_input),
+        );
+        fresh.sort_unstable_by_key(|&piece| placer.homes[piece][0].start);
+        fresh.dedup();
+        let mut stages = Vec::with_capacity(self.stages.len());
+        for (number, stage) in self.stages.iter().enumerate() {
+            let mut placed = Placed::default();
+            placer.scratch.begin(number);
+            for batch in stage.sums.chunk_by(|one, other| one.depth == other.depth) {
+                let results = placer.filled(batch.iter().map(|sum| sum.to));
+                let (kept, passing): (Vec<_>, Vec<_>) =
+                    results.iter().partition(|&&piece| !placer.homes[piece].is_empty());
+                for pieces in kept.chunks(1).chain((!passing.is_empty()).then_some(&passing[..])) {
+                    placer.settle(pieces, number);
+                }
+                let mut sums = Vec::new();
+                for sum in batch.iter().filter(|sum| placer.lens[sum.to] > 0) {
+                    extend(
+                        &mut sums,
+                        [&sum.to]
+                            .into_iter()
+                            .chain(&sum.terms)
+                            .map(|&piece| placer.span(piece))
+                            .collect::<Vec<_>>(),
+                    );
+                }
+                placed.sums.extend((!sums.is_empty()).then_some(sums));
+                fresh.extend(results);
+            }
+            for (span, homes) in fresh.drain(..).map(|piece| (placer.span(piece), &placer.homes[piece])) {
+                homes
+                    .iter()
+                    .filter(|&&home| home != span)
+                    .for_each(|&home| extend(&mut placed.copies, [span, home]));
+            }
+            for Message { peer, pieces } in &stage.sends {
+                let pieces = placer.filled(pieces.iter().copied());
+                if !pieces.is_empty() {
+                    placed.sends.push((*peer, placer.pack(&pieces, number, &mut placed.copies)));
+                }
+            }
+            for Message { peer, pieces } in &stage.receives {
+                let pieces = placer.filled(pieces.iter().copied());
+                if !pieces.is_empty() {
+                    placed.receives.push((*peer, placer.settle(&pieces, number + 1)));
+                    fresh.extend(pieces);
+                }
+            }
+            // A lone copy into the output goes with the messages, which saves a launch.
+            if let ([[from, to @ Span { area: Area::Output, .. }]], true) =
+                (&placed.copies[..], number + 1 < self.stages.len())
+            {
+                for (messages, span) in [(&mut placed.sends, *from), (&mut placed.receives, *to)] {
+                    messages
+                        .insert(messages.partition_point(|(peer, _)| *peer < self.rank), (self.rank, span));
+                }
+                placed.copies.clear();
+            }
+            stages.push(placed);
+        }
+        Placement { stages, scratch: placer.scratch.peak }
+    }
+}

@@ -1,0 +1,371 @@
+//! MSCCL++'s ops, as steps.
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use smallvec::SmallVec;
+
+use super::json::{Whole, choose};
+use super::ranks::{Channel, Kind, Reader, Tables, buffer_named, entry};
+use crate::error::{Result, ensure, error};
+use crate::plan::limit;
+use crate::plan::program::{Action, Block, Buffer, Counter, Move, Operand, Pipeline, Position, Step};
+
+#[derive(Deserialize)]
+#[serde(expecting = "an op")]
+struct Op<'a> {
+    #[serde(borrow)]
+    name: Cow<'a, str>,
+    channel_type: Option<String>,
+    #[serde(default)]
+    channel_ids: Vec<Whole>,
+    #[serde(default)]
+    semaphore_ids: Vec<Whole>,
+    #[serde(default)]
+    src_buff: Vec<Chunks>,
+    #[serde(default)]
+    dst_buff: Vec<Chunks>,
+    reduce_op: Option<String>,
+    tbg_info: Option<Member>,
+    barrier_id: Option<Whole>,
+    num_threadblocks: Option<Whole>,
+    iter_context: Option<Rounds>,
+    #[serde(borrow, default)]
+    ops: Vec<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an operand")]
+struct Chunks {
+    #[serde(rename = "type")]
+    buffer: Option<String>,
+    buffer_id: Option<Whole>,
+    switch_channel_id: Option<Whole>,
+    index: Whole,
+    size: Whole,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "`tb_id` and `tbg_size`")]
+struct Member {
+    tb_id: Whole,
+    tbg_size: Whole,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "`unit_size` and `num_chunks`")]
+struct Rounds {
+    unit_size: Whole,
+    num_chunks: Whole,
+}
+
+/// Where an operand lies, and whether it is in packet form.
+#[derive(Clone, Copy)]
+struct Role(Reach, bool);
+
+#[derive(Clone, Copy)]
+enum Reach {
+    Local,
+    Remote,
+    Switch,
+}
+
+const LOCAL: Role = Role(Reach::Local, false);
+const PACKET: Role = Role(Reach::Local, true);
+const REMOTE: Role = Role(Reach::Remote, false);
+const REMOTE_PACKET: Role = Role(Reach::Remote, true);
+const SWITCH: Role = Role(Reach::Switch, false);
+const SWITCH_PACKET: Role = Role(Reach::Switch, true);
+
+/// The roles of the first operands, and of any others. Without that, the others are ignored.
+#[derive(Clone, Copy)]
+struct Roles(&'static [Role], Option<Role>);
+
+#[derive(Clone, Copy)]
+enum Form {
+    Nop,
+    Barrier,
+    Signal,
+    Wait,
+    Flush,
+    Release,
+    Acquire,
+    Pipeline,
+    /// Each source goes to the target in its place. Then come that many of: a signal, a flush.
+    Pairs(Role, Role, usize),
+    /// The sum of the sources goes to every target.
+    Sum(Roles, Roles),
+}
+
+const fn one(role: &'static [Role; 1]) -> Roles {
+    Roles(role, None)
+}
+
+const fn local_and(others: Role) -> Roles {
+    Roles(&[LOCAL], Some(others))
+}
+
+const OPS: [(&str, Form); 30] = [
+    ("nop", Form::Nop),
+    ("barrier", Form::Barrier),
+    ("signal", Form::Signal),
+    ("wait", Form::Wait),
+    ("rlxsignal", Form::Signal),
+    ("rlxwait", Form::Wait),
+    ("flush", Form::Flush),
+    ("sem_release", Form::Release),
+    ("sem_acquire", Form::Acquire),
+    ("pipeline", Form::Pipeline),
+    ("put", Form::Pairs(LOCAL, REMOTE, 0)),
+    ("pws", Form::Pairs(LOCAL, REMOTE, 1)),
+    ("pwsf", Form::Pairs(LOCAL, REMOTE, 2)),
+    ("get", Form::Pairs(REMOTE, LOCAL, 0)),
+    ("ppkt", Form::Pairs(LOCAL, REMOTE_PACKET, 0)),
+    ("copy", Form::Sum(one(&[LOCAL]), one(&[LOCAL]))),
+    ("re", Form::Sum(local_and(LOCAL), one(&[LOCAL]))),
+    ("res", Form::Sum(local_and(LOCAL), local_and(REMOTE))),
+    ("rre", Form::Sum(local_and(REMOTE), one(&[LOCAL]))),
+    ("rres", Form::Sum(local_and(REMOTE), local_and(REMOTE))),
+    ("cpkt", Form::Sum(one(&[LOCAL]), one(&[PACKET]))),
+    ("upkt", Form::Sum(one(&[PACKET]), one(&[LOCAL]))),
+    ("rppkt", Form::Sum(one(&[PACKET]), Roles(&[REMOTE_PACKET], Some(REMOTE_PACKET)))),
+    ("repkt", Form::Sum(local_and(PACKET), one(&[LOCAL]))),
+    ("respkt", Form::Sum(local_and(PACKET), local_and(REMOTE_PACKET))),
+    ("recpkt", Form::Sum(local_and(PACKET), Roles(&[LOCAL, PACKET], None))),
+    ("recspkt", Form::Sum(local_and(PACKET), Roles(&[LOCAL, PACKET], Some(REMOTE_PACKET)))),
+    ("glres", Form::Sum(one(&[SWITCH]), one(&[SWITCH]))),
+    ("gstore", Form::Sum(one(&[LOCAL]), one(&[SWITCH]))),
+    ("gstorepkt", Form::Sum(one(&[PACKET]), one(&[SWITCH_PACKET]))),
+];
+
+/// An operand as the JSON has it, and its role.
+type Cast<'o> = (&'o Chunks, Role);
+
+impl Roles {
+    fn cast<'o>(self, key: &str, operands: &'o [Chunks]) -> Result<Vec<Cast<'o>>> {
+        ensure!(
+            operands.len() >= self.0.len(),
+            "`{key}` has {} operands, and needs {}",
+            operands.len(),
+            self.0.len()
+        );
+        Ok(operands.iter().zip(self.0.iter().copied().chain(self.1.into_iter().cycle())).collect())
+    }
+}
+
+impl Op<'_> {
+    /// The type of its channels, for an op that has some.
+    fn kind(&self) -> Result<Kind> {
+        let name = self.channel_type.as_ref().ok_or_else(|| error!(Invalid, "it needs `channel_type`"))?;
+        let kind = Kind::named(name)?;
+        ensure!(kind != Kind::Switch, "it needs a memory or port channel, not a switch");
+        Ok(kind)
+    }
+}
+
+/// Reads the ops of one block.
+pub(super) struct Scope<'s, 'a> {
+    pub reader: &'s mut Reader<'a>,
+    pub tables: Tables,
+    pub semaphores: &'s [Counter],
+    pub block: &'s mut Block,
+}
+
+impl<'a> Scope<'_, 'a> {
+    /// `pipeline` is the op whose body these are.
+    pub fn add_all(&mut self, ops: &[&'a RawValue], pipeline: Option<u32>) -> Result<()> {
+        let (rank, id) = (self.block.rank, self.block.id);
+        for (index, json) in (0..).zip(ops) {
+            let position = Position { op: pipeline.unwrap_or(index), inner: pipeline.map(|_| index) };
+            let place = format_args!("rank {rank}, block {id}, {position}");
+            let op: Op<'_> = self.reader.text.part(json).map_err(|why| why.within(place))?;
+            let &(name, form) = choose("op", &op.name, &OPS).map_err(|why| why.within(place))?;
+            let (first, within) =
+                (self.block.steps.len(), |why: crate::Error| why.within(format_args!("{place} ({name})")));
+            let actions = self.actions(&op, form, pipeline.is_some()).map_err(within)?;
+            limit::STEPS.spend(&mut self.reader.steps, actions.len().max(1))?;
+            self.block.steps.extend(actions.into_iter().map(|action| Step { name, position, action }));
+            if let (Form::Pipeline, Some(Rounds { unit_size, num_chunks })) = (form, op.iter_context) {
+                self.add_all(&op.ops, Some(index))?;
+                let steps = first..self.block.steps.len();
+                self.block.pipelines.push(Pipeline { steps, unit: unit_size.0, chunks: num_chunks.0 });
+            }
+        }
+        Ok(())
+    }
+
+    fn actions(&mut self, op: &Op<'_>, form: Form, is_piped: bool) -> Result<Vec<Action>> {
+        if let Some(name) = op.channel_type.as_ref().filter(|name| !name.eq_ignore_ascii_case("none")) {
+            Kind::named(name)?;
+        }
+        let missing = |key| error!(Invalid, "it needs `{key}`");
+        let actions = match form {
+            Form::Nop => Vec::new(),
+            Form::Pipeline => {
+                let Rounds { unit_size, num_chunks } =
+                    op.iter_context.as_ref().ok_or_else(|| missing("iter_context"))?;
+                ensure!(!is_piped, "pipelines do not nest");
+                ensure!(
+                    unit_size.0 > 0 && num_chunks.0 > 0,
+                    "`unit_size` and `num_chunks` must be at least 1"
+                );
+                limit::CHUNKS.check(num_chunks.get()).map(|_| Vec::new())?
+            }
+            Form::Barrier => {
+                let id = op.barrier_id.ok_or_else(|| missing("barrier_id"))?.0;
+                let blocks = op.num_threadblocks.ok_or_else(|| missing("num_threadblocks"))?.0;
+                ensure!(blocks > 0, "`num_threadblocks` must be at least 1");
+                vec![Action::Barrier { id, blocks }]
+            }
+            Form::Signal | Form::Wait | Form::Flush => {
+                ensure!(
+                    op.kind()? == Kind::Port || !matches!(form, Form::Flush),
+                    "only a port channel can be flushed"
+                );
+                let action = |index| match form {
+                    Form::Signal => self.channel(op, index, true).map(|(_, counter)| Action::Signal(counter)),
+                    Form::Wait => self.channel(op, index, false).map(|(_, counter)| Action::Wait(counter)),
+                    _ => self.channel(op, index, true).map(|(_, counter)| Action::Flush(counter)),
+                };
+                (0..op.channel_ids.len()).map(action).collect::<Result<_>>()?
+            }
+            Form::Release | Form::Acquire => {
+                let action = if matches!(form, Form::Release) { Action::Signal } else { Action::Wait };
+                let semaphores = op
+                    .semaphore_ids
+                    .iter()
+                    .map(|&id| entry(self.semaphores, id, "rank", || "semaphore".into()));
+                semaphores
+                    .map(|semaphore| Ok(action(self.reader.counter(semaphore?))))
+                    .collect::<Result<_>>()?
+            }
+            Form::Pairs(from, to, sequels) => self.pairs(op, [from, to], sequels)?,
+            Form::Sum(from, to) => {
+                self.sum(op, from.cast("src_buff", &op.src_buff)?, &to.cast("dst_buff", &op.dst_buff)?)?
+            }
+        };
+        let has_packets = |action: &Action| match action {
+            Action::Move(work) => {
+                work.sources.iter().chain(&work.targets).any(|operand| operand.buffer == Buffer::Packets)
+            }
+            _ => false,
+        };
+        ensure!(!is_piped || !actions.iter().any(has_packets), "a packet op cannot be in a pipeline");
+        Ok(actions)
+    }
+
+    /// The peer of the op's channel `index`, and the counter of its way out or in.
+    fn channel(&mut self, op: &Op<'_>, index: usize, is_outward: bool) -> Result<(usize, usize)> {
+        let (kind, rank) = (op.kind()?, self.block.rank);
+        let id = op
+            .channel_ids
+            .get(index)
+            .ok_or_else(|| error!(Invalid, "`channel_ids` has no channel for target {index}"))?;
+        let (peer, nth): Channel =
+            entry(&self.tables.channels[kind as usize], *id, "block", || format!("{} channel", kind.name()))?;
+        let [from, to] = if is_outward { [rank, peer] } else { [peer, rank] };
+        Ok((peer, self.reader.counter(Counter::Channel { is_port: kind == Kind::Port, from, to, nth })))
+    }
+
+    /// The counter of the channel that leads to the op's target `index`, which `work` writes.
+    fn channel_for(&mut self, op: &Op<'_>, index: usize, work: &Move) -> Result<usize> {
+        let ((peer, counter), rank) = (self.channel(op, index, true)?, work.targets[0].rank);
+        ensure!(
+            peer == rank as usize,
+            "target {index} is on rank {rank}, but its channel leads to rank {peer}"
+        );
+        Ok(counter)
+    }
+
+    fn pairs(&mut self, op: &Op<'_>, [from, to]: [Role; 2], sequels: usize) -> Result<Vec<Action>> {
+        let (sources, targets, is_port) = (op.src_buff.len(), op.dst_buff.len(), op.kind()? == Kind::Port);
+        ensure!(
+            sources == targets,
+            "`src_buff` has {sources} operands and `dst_buff` {targets}; they must pair up"
+        );
+        ensure!(!is_port || matches!(from.0, Reach::Local), "a port channel cannot read from a peer");
+        // A proxy copies packets as they are.
+        let from = if is_port && to.1 { PACKET } else { from };
+        let mut actions = Vec::new();
+        for (index, (source, target)) in op.src_buff.iter().zip(&op.dst_buff).enumerate() {
+            let mut work = self.work(op, &[(source, from)], &[(target, to)])?;
+            let channel = (is_port || sequels > 0).then(|| self.channel_for(op, index, &work)).transpose()?;
+            (work.port, work.waits) = (channel.filter(|_| is_port), false);
+            actions.push(Action::Move(work));
+            actions.extend(
+                channel.into_iter().flat_map(|it| [Action::Signal(it), Action::Flush(it)]).take(sequels),
+            );
+        }
+        Ok(actions)
+    }
+
+    fn sum(&mut self, op: &Op<'_>, mut sources: Vec<Cast<'_>>, targets: &[Cast<'_>]) -> Result<Vec<Action>> {
+        let is_sum = op.reduce_op.as_ref().is_none_or(|name| name.eq_ignore_ascii_case("sum"));
+        ensure!(is_sum, "`reduce_op` must be \"sum\": MSCCL++ adds, whatever it says");
+        // The plain source is added after the packets.
+        if sources.get(1).is_some_and(|(_, role)| role.1) {
+            sources.rotate_left(1);
+        }
+        if op.kind() != Ok(Kind::Port)
+            || sources.iter().chain(targets).all(|(_, role)| matches!(role.0, Reach::Local))
+        {
+            return Ok(vec![Action::Move(self.work(op, &sources, targets)?)]);
+        }
+        ensure!(matches!(targets[0].1.0, Reach::Remote), "it needs a memory channel, not a port");
+        let forward = |(index, &target)| {
+            let mut work = self.work(op, &sources, &[target])?;
+            work.port = Some(self.channel_for(op, index, &work)?);
+            Ok(Action::Move(work))
+        };
+        targets.iter().enumerate().map(forward).collect()
+    }
+
+    fn work(&mut self, op: &Op<'_>, sources: &[Cast<'_>], targets: &[Cast<'_>]) -> Result<Box<Move>> {
+        let chunks = sources[0].0.size.0;
+        if let Some((odd, _)) = sources.iter().chain(targets).find(|(operand, _)| operand.size.0 != chunks) {
+            return Err(error!(Invalid, "its operands differ in size: {chunks} and {} chunks", odd.size.0));
+        }
+        let member = op.tbg_info.as_ref().map_or([0, 1], |member| [member.tb_id.0, member.tbg_size.0]);
+        ensure!(member[0] < member[1], "`tb_id` is {}, but `tbg_size` is {}", member[0], member[1]);
+        let [mut from, mut to] = [SmallVec::new(), SmallVec::new()];
+        sources.iter().try_for_each(|&source| self.resolve(op, source, &mut from))?;
+        targets.iter().try_for_each(|&target| self.resolve(op, target, &mut to))?;
+        Ok(Box::new(Move { sources: from, targets: to, chunks, member, port: None, waits: true }))
+    }
+
+    /// Adds what an operand stands for: chunks of one rank, or of each in a switch's group.
+    fn resolve(
+        &mut self,
+        op: &Op<'_>,
+        (json, Role(reach, is_packet)): Cast<'_>,
+        all: &mut SmallVec<[Operand; 1]>,
+    ) -> Result<()> {
+        let mut add = |rank, buffer| {
+            ensure!(!is_packet || buffer == Buffer::Scratch, "packets live in scratch, not in the {buffer}");
+            let buffer = if is_packet { Buffer::Packets } else { buffer };
+            self.reader
+                .operand(rank, buffer, json.index.get(), json.size.get())
+                .map(|operand| all.push(operand))
+        };
+        let needs = |what, key| error!(Invalid, "one of its operands must be {what}, and so needs `{key}`");
+        match reach {
+            Reach::Local => add(
+                self.block.rank,
+                buffer_named(json.buffer.as_ref().ok_or_else(|| needs("local", "type"))?)?,
+            ),
+            Reach::Remote => {
+                let (id, kind) = (json.buffer_id.ok_or_else(|| needs("a peer's", "buffer_id"))?, op.kind()?);
+                let (rank, buffer) = entry(&self.tables.remotes[kind as usize], id, "block", || {
+                    format!("remote {} buffer", kind.name())
+                })?;
+                add(rank, buffer)
+            }
+            Reach::Switch => {
+                let id = json.switch_channel_id.ok_or_else(|| needs("a switch's", "switch_channel_id"))?;
+                let (buffer, group) = entry(&self.tables.switches, id, "block", || "switch channel".into())?;
+                group.iter().try_for_each(|&rank| add(rank, buffer))
+            }
+        }
+    }
+}
