@@ -46,6 +46,11 @@ pub fn once(work: impl FnOnce() -> u8) -> u8 {
     }
 }
 
+/// The exit status of work that one process does alone. It reports a failure.
+pub fn conclude(outcome: Result<()>) -> u8 {
+    outcome.inspect_err(|error| complain(error)).map_or_else(|error| Failure::from(error).status, |()| DONE)
+}
+
 /// What a command has to work with once its ranks have started.
 pub struct Ranks {
     pub runtime: Runtime,

@@ -4,6 +4,7 @@ mod bench;
 mod info;
 mod init;
 mod launch;
+mod plan;
 mod run;
 
 use std::path::PathBuf;
@@ -35,6 +36,9 @@ enum Command {
     },
     /// Show the ranks, devices, libraries and routes
     Info(Common),
+    /// Check, show or write an execution plan
+    #[command(subcommand)]
+    Plan(plan::Command),
     /// Time an operation beside its baselines
     #[command(subcommand)]
     Bench(bench::Benchmark),
@@ -67,6 +71,7 @@ fn main() -> ExitCode {
         Ok(Command::Run(arguments)) => run::main(&arguments),
         Ok(Command::Init { dir }) => launch::once(|| init::main(&dir)),
         Ok(Command::Info(common)) => info::main(&common),
+        Ok(Command::Plan(command)) => launch::once(|| launch::conclude(command.main())),
         Ok(Command::Bench(benchmark)) => benchmark.main(),
         Err(usage) => launch::once(|| {
             // There is nowhere left to report a failure to print.

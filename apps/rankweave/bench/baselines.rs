@@ -51,9 +51,9 @@ pub fn is_gpu(comm: &Comm) -> bool {
 
 /// The counts and displacements of the parts to send and to receive, as MPI takes them.
 #[derive(Clone)]
-pub struct Plan([[Vec<c_int>; 2]; 2]);
+pub struct Counts([[Vec<c_int>; 2]; 2]);
 
-impl Plan {
+impl Counts {
     pub fn new(comm: &Comm, parts: [&Parts; 2]) -> Result<Self> {
         let fits = parts.iter().all(|parts| c_int::try_from(parts.total()).is_ok());
         comm.agree(if fits {
@@ -186,7 +186,7 @@ fn check(status: c_int) -> Result<()> {
 }
 
 // SAFETY, for every block below: the types are those of nccl.h, the GPU is current on this thread,
-// and the buffers hold the plan's parts.
+// and the buffers hold these counts' parts.
 impl Nccl {
     /// For a communicator that uses NCCL itself, which shows that it is there.
     pub fn new(comm: &Comm) -> Result<Self> {
@@ -226,11 +226,11 @@ impl Nccl {
         }
     }
 
-    fn exchange(&self, plan: &Plan, buffers: [*const u32; 2]) -> Result<()> {
+    fn exchange(&self, all: &Counts, buffers: [*const u32; 2]) -> Result<()> {
         const UINT32: c_int = 3;
         unsafe {
             check(self.group[0]())?;
-            for (([counts, starts], buffer), transfer) in plan.0.iter().zip(buffers).zip(self.transfer) {
+            for (([counts, starts], buffer), transfer) in all.0.iter().zip(buffers).zip(self.transfer) {
                 for (peer, (&count, &start)) in
                     (0..).zip(counts.iter().zip(starts)).filter(|(_, (count, _))| **count > 0)
                 {

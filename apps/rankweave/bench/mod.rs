@@ -4,11 +4,14 @@ mod alltoallv;
 mod baselines;
 mod gemm;
 mod group;
+mod plan;
 mod table;
 
 use std::time::Instant;
 
 use rankweave::{Comm, Reduction, Result};
+
+use crate::launch::{conclude, once};
 
 #[derive(clap::Subcommand)]
 pub enum Benchmark {
@@ -18,6 +21,8 @@ pub enum Benchmark {
     Alltoallv(alltoallv::Arguments),
     /// Many small transfers in one group, beside the same one at a time and MPI's own
     Group(group::Arguments),
+    /// Checking large plans, and building one rank's part of a built-in one; it needs no mpirun
+    Plan(plan::Arguments),
 }
 
 impl Benchmark {
@@ -26,6 +31,7 @@ impl Benchmark {
             Self::Gemm(arguments) => gemm::main(arguments),
             Self::Alltoallv(arguments) => alltoallv::main(arguments),
             Self::Group(arguments) => group::main(arguments),
+            Self::Plan(arguments) => once(|| conclude(plan::main(arguments))),
         }
     }
 }
