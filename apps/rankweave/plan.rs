@@ -101,9 +101,7 @@ fn title(plan: &Plan) -> String {
 
 /// About a million elements, in chunks of one size.
 fn default_size(plan: &Plan) -> usize {
-    let even = (1..=1 << 23).find(|&len| plan.output_len(len).is_ok()).unwrap_or(1);
-    let chunks = plan.inspect(0, even << 23).map_or(1, |summary| summary.chunks.max(1));
-    (1usize << 20).next_multiple_of(chunks)
+    (1usize << 20).next_multiple_of(plan.input_chunks().unwrap_or(1))
 }
 
 fn shown(plan: &Plan) -> std::ops::Range<usize> {
@@ -133,11 +131,15 @@ fn check(file: &Path, as_json: bool) -> Result<()> {
     }
     say(format_args!("OK {}", title(&plan)));
     if is_open {
-        say(format_args!("data flow, for inputs of {size} elements:"));
+        let whose = if plan.ranks() > Some(MOST_WRITTEN) { " of rank 0" } else { "" };
+        say(format_args!("data flow{whose}, for inputs of {size} elements:"));
     }
-    for PlanPair { source, destination, send_size, send_offset, recv_offset, .. } in pairs_of(&summaries) {
+    for PlanPair { source, destination, send_size, send_offset, recv_offset, times, .. } in
+        pairs_of(&summaries)
+    {
         let [from, to] = [send_offset, recv_offset].map(|start| *start..start + send_size);
-        say(format_args!("  rank {source} input {from:?} -> rank {destination} output {to:?}"));
+        let times = if *times > 1 { format!(", {times} times") } else { String::new() };
+        say(format_args!("  rank {source} input {from:?} -> rank {destination} output {to:?}{times}"));
     }
     Ok(())
 }

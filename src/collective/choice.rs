@@ -10,7 +10,7 @@ use crate::transport::Route;
 
 /// Up to these sizes of part, a message costs more than passing the part on: a few times, and once.
 const TINY: usize = 1 << 10;
-const SMALL: usize = 16 << 10;
+const SMALL: usize = 8 << 10;
 /// With fewer peers there are few messages to save, and few to get in each other's way.
 const FEW_PEERS: usize = 12;
 

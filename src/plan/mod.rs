@@ -151,6 +151,15 @@ impl Plan {
         self.ranks
     }
 
+    /// The chunks that it cuts an input into, once the ranks are known.
+    pub fn input_chunks(&self) -> Option<usize> {
+        if let Form::Compiled(compiled) = &self.core.form {
+            Some(compiled.shares[0] * compiled.columns.chunks)
+        } else {
+            self.ranks
+        }
+    }
+
     /// The bytes of input that it is for; of output, for an allgather.
     pub fn message_sizes(&self) -> RangeInclusive<u64> {
         self.core.sizes.clone()

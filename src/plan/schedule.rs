@@ -40,7 +40,9 @@ impl Columns {
             return if position == 0 { 0 } else { len };
         }
         let exact = (len as u128 * u128::from(position) / u128::from(self.scale())) as usize;
-        if len / self.len() >= ALIGNMENT * ALIGNMENT { exact - exact % ALIGNMENT } else { exact }
+        // Where the chunks are equal, the plan says exactly what goes where.
+        let is_free = !len.is_multiple_of(self.chunks);
+        if is_free && len / self.len() >= ALIGNMENT * ALIGNMENT { exact - exact % ALIGNMENT } else { exact }
     }
 
     /// The elements of some columns, in a share of `len`.

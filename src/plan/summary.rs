@@ -26,11 +26,13 @@ pub struct PlanPair {
     pub recv_size: usize,
     /// Where it starts in the output.
     pub recv_offset: usize,
+    /// How often it is added in, which only an unusual plan does more than once.
+    pub times: usize,
 }
 
 impl PlanPair {
     fn new([source, destination]: [usize; 2], [send_offset, recv_offset]: [usize; 2], size: usize) -> Self {
-        Self { source, destination, send_size: size, send_offset, recv_size: size, recv_offset }
+        Self { source, destination, send_size: size, send_offset, recv_size: size, recv_offset, times: 1 }
     }
 }
 
@@ -126,12 +128,12 @@ impl Plan {
                     (position / scale) as usize * share + columns.element(position % scale, share)
                 };
                 let own = compiled.flows.iter().filter(|flow| flow.ends.contains(&rank));
-                own.flat_map(|flow| {
+                own.map(|flow| {
                     let starts = flow.starts.map(element);
-                    std::iter::repeat_n(
-                        PlanPair::new(flow.ends, starts, element(flow.starts[0] + flow.len) - starts[0]),
-                        flow.times,
-                    )
+                    PlanPair {
+                        times: flow.times,
+                        ..PlanPair::new(flow.ends, starts, element(flow.starts[0] + flow.len) - starts[0])
+                    }
                 })
                 .collect()
             }

@@ -69,10 +69,11 @@ fn weights(seed: u64, index: usize) -> (u64, f64) {
 }
 
 impl Weight {
-    fn add(&mut self, rank: usize, sign: i8) {
+    fn add(&mut self, rank: usize, times: i64) {
         let (whole, real) = weights(RANK_SEED, rank);
-        self.whole = self.whole.wrapping_add(whole.wrapping_mul(sign as u64));
-        (self.real, self.squares) = (self.real + real * f64::from(sign), self.squares + real * real);
+        self.whole = self.whole.wrapping_add(whole.wrapping_mul(times as u64));
+        (self.real, self.squares) =
+            (self.real + real * times as f64, self.squares + (real * times as f64).powi(2));
     }
 }
 
@@ -149,10 +150,10 @@ pub(super) fn verify(call: &PlanCall, [send, recv]: &[Tile<'_>; 2]) -> Result<Op
     let flows = call.plan.flows(comm.rank(), comm.size(), call.plan.share_len(comm.size(), len)?);
     let [mut sent, mut received] = <[Runs; 2]>::default();
     let mut incoming: Vec<_> = flows.iter().filter(|flow| flow.destination == comm.rank()).collect();
-    for &PlanPair { destination, send_offset, send_size, recv_offset, .. } in
+    for &PlanPair { destination, send_offset, send_size, recv_offset, times, .. } in
         flows.iter().filter(|flow| flow.source == comm.rank())
     {
-        sent.entry([send_offset, send_size, recv_offset]).or_default().add(destination, 1);
+        sent.entry([send_offset, send_size, recv_offset]).or_default().add(destination, times as i64);
     }
     // Each number that is written counts once, however many go into it.
     let mut end = 0;
@@ -162,8 +163,9 @@ pub(super) fn verify(call: &PlanCall, [send, recv]: &[Tile<'_>; 2]) -> Result<Op
         end = end.max(flow.recv_offset + flow.recv_size);
         received.entry([start, end - start, start]).or_default().add(comm.rank(), -1);
     }
-    let own = tally(send, &sent, reading)
-        .and_then(|sent| Ok(Some((sent, tally(recv, &received, reading)?, incoming.len()))));
+    let own = tally(send, &sent, reading).and_then(|sent| {
+        Ok(Some((sent, tally(recv, &received, reading)?, incoming.iter().map(|flow| flow.times).sum())))
+    });
     let all = comm.share("verify", own)?;
     let merged = |sum: (Tally, Tally, usize), own: &(Tally, Tally, usize)| {
         (sum.0.merge(own.0), sum.1.merge(own.1), sum.2.max(own.2))

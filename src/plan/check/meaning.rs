@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::cells::Cells;
 use super::memory::Memory;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::plan::graph::{Compiled, Flow, NOTHING};
 use crate::plan::program::{Buffer, Operand};
 use crate::plan::schedule::Columns;
@@ -130,6 +130,10 @@ impl Outcome<'_> {
         let receives: Vec<_> = (0..self.cells.program.ranks)
             .map(|rank| self.cells.of(rank, Buffer::Output).any(is_written))
             .collect();
+        ensure!(
+            receives.contains(&true),
+            "the plan does not compute its sendrecv: no rank's output is ever written"
+        );
         let mut seen = FxHashSet::default();
         for (rank, index, value) in self.outputs().filter(|&(rank, ..)| receives[rank]) {
             let origin = self.memory.graph.origin(value) as usize;

@@ -5,60 +5,43 @@
 //!
 //! The n-th wait on a counter is taken to follow its n-th signal. That holds if the signals are
 //! ordered among themselves, and the waits too. Where blocks that share a counter turn out not to be,
-//! the program is played again with [caution](Order::is_cautious).
+//! the program is played again with those uses known to be [loose](Order::loose).
 
 use std::collections::{BTreeMap, VecDeque};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::cells::{Cells, Event};
 use super::memory::{Access, Memory};
-use super::reach::first_without_path;
-use crate::error::{Error, Result, counted};
+use super::reach::without_path;
+use crate::error::{Error, Result};
 use crate::plan::limit;
 use crate::plan::program::{Action, Buffer, Move, Program, Site};
 
-/// Refuses a counter that is not left as it was found, which would stall this call or upset the next.
-pub(super) fn check_balance(cells: &Cells<'_>) -> Result<()> {
-    let program = cells.program;
-    let mut counts = vec![[(0usize, None); 2]; program.counters.len()];
-    for &Event { site, .. } in cells.events.iter().flatten() {
-        let (count, last) = match program.step(site).action {
-            Action::Signal(counter) => &mut counts[counter][0],
-            Action::Wait(counter) => &mut counts[counter][1],
-            _ => continue,
-        };
-        (*count, *last) = (*count + 1, Some(site));
-    }
-    // Where a signal has gone astray, the wait that it leaves behind is the worse fault.
-    let odd = program.counters.iter().zip(counts).filter(|(_, [signals, waits])| signals.0 != waits.0);
-    let Some((counter, [signals, waits])) = odd.min_by_key(|(_, [signals, waits])| signals.0 > waits.0)
-    else {
-        return Ok(());
-    };
-    let (fault, site) = match waits.0.checked_sub(signals.0) {
-        Some(excess) if excess > counter.initial() => ("deadlock on an unmatched wait", waits.1),
-        Some(_) => ("unmatched wait", waits.1),
-        None => ("unmatched signal", signals.1),
-    };
-    let message =
-        format!("{fault}: {counter} has {} and {}", counted(signals.0, "signal"), counted(waits.0, "wait"));
-    Err(program.refusal(site.expect("the greater count is not 0"), message))
-}
-
 pub(super) fn run<'c>(cells: &'c Cells<'c>) -> Result<Memory<'c>> {
-    let mut order = Order::play(cells, false)?;
-    if first_without_path(order.nodes.len(), &mut order.edges, &order.assumed)?.is_some() {
-        order = Order::play(cells, true)?;
+    /// One loose counter can loosen the next. After so many plays, all that are shared count as loose.
+    const PLAYS: usize = 4;
+    let mut order = Order::play(cells, FxHashSet::default())?;
+    for play in 1.. {
+        let (uses, paths): (Vec<_>, Vec<_>) = order.assumed.iter().copied().unzip();
+        let failed = without_path(order.nodes.len(), &mut order.edges, &paths)?;
+        if failed.is_empty() {
+            break;
+        }
+        let mut loose = order.loose;
+        loose.extend(
+            failed.into_iter().map(|index| uses[index]).chain(uses.iter().copied().filter(|_| play >= PLAYS)),
+        );
+        order = Order::play(cells, loose)?;
     }
     let Order { nodes, mut edges, memory, reuses, .. } = order;
     let (sites, questions): (Vec<_>, Vec<_>) = reuses.into_iter().unzip();
-    if let Some(index) = first_without_path(nodes.len(), &mut edges, &questions)? {
+    if let Some(&index) = without_path(nodes.len(), &mut edges, &questions)?.first() {
         return Err(cells
             .program
             .refusal(sites[index], "race: more blocks can reach this barrier at once than it is for"));
     }
-    let race = first_without_path(nodes.len(), &mut edges, &memory.questions())?;
+    let race = without_path(nodes.len(), &mut edges, &memory.questions())?.first().copied();
     memory.verdict(race).map(|()| memory)
 }
 
@@ -95,6 +78,8 @@ struct Cursor {
 struct Count {
     signals: Vec<u32>,
     waits: usize,
+    /// Of all blocks, if they are loose.
+    all_waits: usize,
 }
 
 #[derive(Default)]
@@ -123,7 +108,7 @@ struct Order<'c> {
     proxies: FxHashMap<(usize, Option<usize>), usize>,
     cursors: Vec<Cursor>,
     ready: VecDeque<usize>,
-    asleep: FxHashMap<Awaited, VecDeque<usize>>,
+    asleep: FxHashMap<Awaited, Vec<usize>>,
     counts: Vec<Count>,
     barriers: FxHashMap<(usize, u64), Barrier>,
     /// The barrier that each block last passed under each id.
@@ -132,17 +117,19 @@ struct Order<'c> {
     reuses: Vec<(Site, [u32; 2])>,
     /// The block and node that last had each role on a counter, and the paths that order them.
     latest: FxHashMap<(usize, Role), (usize, u32)>,
-    assumed: Vec<[u32; 2]>,
-    /// Then a wait follows only those signals without which it could not have passed, in any run.
-    is_cautious: bool,
+    assumed: Vec<((usize, Role), [u32; 2])>,
+    /// The roles that blocks take in no known order. A wait then follows only those signals without which it
+    /// could not have passed in any run, and passes only if it would after all other blocks' waits.
+    loose: FxHashSet<(usize, Role)>,
     /// For that, by counter and block: how many signals it has in all, and its nodes so far.
     signallers: FxHashMap<usize, BTreeMap<usize, (usize, Vec<u32>)>>,
-    own_waits: FxHashMap<(usize, usize), usize>,
+    /// Likewise: how many waits it has in all, and so far.
+    waiters: FxHashMap<(usize, usize), [usize; 2]>,
     spent: usize,
 }
 
 impl<'c> Order<'c> {
-    fn play(cells: &'c Cells<'c>, is_cautious: bool) -> Result<Self> {
+    fn play(cells: &'c Cells<'c>, loose: FxHashSet<(usize, Role)>) -> Result<Self> {
         let (program, blocks) = (cells.program, cells.events.len());
         let mut order = Self {
             cells,
@@ -161,14 +148,25 @@ impl<'c> Order<'c> {
             reuses: Vec::new(),
             latest: FxHashMap::default(),
             assumed: Vec::new(),
-            is_cautious,
+            loose,
             signallers: FxHashMap::default(),
-            own_waits: FxHashMap::default(),
+            waiters: FxHashMap::default(),
             spent: 0,
         };
-        for Event { site, .. } in cells.events.iter().flatten().filter(|_| is_cautious) {
-            if let Action::Signal(counter) = program.step(*site).action {
-                order.signallers.entry(counter).or_default().entry(site.block as usize).or_default().0 += 1;
+        for Event { site, .. } in cells.events.iter().flatten() {
+            let is_loose = |counter, role| order.loose.contains(&(counter, role));
+            match program.step(*site).action {
+                Action::Signal(counter)
+                    if is_loose(counter, Role::Signaller) || is_loose(counter, Role::PortUser) =>
+                {
+                    order.signallers.entry(counter).or_default().entry(site.block as usize).or_default().0 +=
+                        1;
+                }
+                Action::Wait(counter) if is_loose(counter, Role::Waiter) => {
+                    order.waiters.entry((counter, site.block as usize)).or_default()[0] += 1;
+                    order.counts[counter].all_waits += 1;
+                }
+                _ => {}
             }
         }
         // One event at a time, so that nodes that are near in time are near in number.
@@ -179,7 +177,7 @@ impl<'c> Order<'c> {
                 Some(Awaited::Barrier) => {}
                 Some(awaited) => {
                     order.cursors[block].awaited = Some(awaited);
-                    order.asleep.entry(awaited).or_default().push_back(block);
+                    order.asleep.entry(awaited).or_default().push(block);
                 }
             }
         }
@@ -214,8 +212,9 @@ impl<'c> Order<'c> {
         let node = self.threads[block].node;
         if let Some((other, earlier)) = self.latest.insert((counter, role), (block, node))
             && other != block
+            && !self.loose.contains(&(counter, role))
         {
-            self.assumed.push([earlier, node]);
+            self.assumed.push(((counter, role), [earlier, node]));
         }
     }
 
@@ -224,10 +223,13 @@ impl<'c> Order<'c> {
         let Some(port) = port else { return block };
         self.take_role(port, Role::PortUser, block);
         let asked = self.seal(block);
-        let proxy = *self.proxies.entry((port, self.is_cautious.then_some(block))).or_insert_with(|| {
-            self.threads.push(Thread { node: asked, is_sealed: true });
-            self.threads.len() - 1
-        });
+        let proxy = *self
+            .proxies
+            .entry((port, self.loose.contains(&(port, Role::PortUser)).then_some(block)))
+            .or_insert_with(|| {
+                self.threads.push(Thread { node: asked, is_sealed: true });
+                self.threads.len() - 1
+            });
         // A request does not wait for the block's earlier transfers, so it is in the block's phase.
         let (own, theirs) = (self.nodes[asked as usize], self.nodes[self.threads[proxy].node as usize]);
         self.follow(proxy, [asked]);
@@ -249,8 +251,9 @@ impl<'c> Order<'c> {
                 {
                     nodes.push(node);
                 }
-                self.ready
-                    .extend(self.asleep.get_mut(&Awaited::Counter(counter)).and_then(VecDeque::pop_front));
+                let woken = self.asleep.remove(&Awaited::Counter(counter)).unwrap_or_default();
+                limit::ACCESSES.spend(&mut self.spent, woken.len())?;
+                self.ready.extend(woken);
             }
             &Action::Wait(counter) => return self.wait(block, counter),
             &Action::Flush(counter) => {
@@ -264,24 +267,28 @@ impl<'c> Order<'c> {
     }
 
     fn wait(&mut self, block: usize, counter: usize) -> Result<Option<Awaited>> {
-        let (Count { signals, waits }, initial) =
+        let (Count { signals, waits, all_waits }, initial) =
             (&mut self.counts[counter], self.program.counters[counter].initial());
-        if *waits >= signals.len().saturating_add(initial) {
+        let own = self.waiters.get_mut(&(counter, block));
+        // The waits that have surely come before this one, and those that may have.
+        let [surely, at_most] =
+            own.as_ref().map_or([*waits; 2], |[all, done]| [*done, *done + *all_waits - all]);
+        if at_most >= signals.len().saturating_add(initial) {
             return Ok(Some(Awaited::Counter(counter)));
         }
-        let mut before = Vec::from_iter(waits.checked_sub(initial).map(|nth| signals[nth]));
-        *waits += 1;
-        if self.is_cautious {
-            let own = *self.own_waits.entry((counter, block)).and_modify(|own| *own += 1).or_insert(1);
-            let signallers = self.signallers[&counter].values();
-            limit::ACCESSES.spend(&mut self.spent, signallers.len())?;
-            let all: usize = signallers.clone().map(|(count, _)| count).sum();
-            // The others' signals cover no more than that many of this block's waits.
-            let surely = |(count, nodes): &(usize, Vec<u32>)| {
-                Some(nodes[own.checked_sub(initial)?.checked_sub(all - count + 1)?])
-            };
-            before = signallers.filter_map(surely).collect();
-        }
+        *own.map_or(waits, |[_, done]| done) += 1;
+        let before: Vec<_> = match (surely.checked_sub(initial), self.signallers.get(&counter)) {
+            (Some(nth), Some(signallers)) => {
+                limit::ACCESSES.spend(&mut self.spent, signallers.len())?;
+                let all: usize = signallers.values().map(|(count, _)| count).sum();
+                // The other blocks' signals can stand in for only so many of each block's.
+                signallers
+                    .values()
+                    .filter_map(|(count, nodes)| Some(nodes[nth.checked_sub(all - count)?]))
+                    .collect()
+            }
+            (nth, _) => nth.map(|nth| signals[nth]).into_iter().collect(),
+        };
         // The wait is ordered by what precedes it, not by the signal that it is taken to follow.
         self.seal(block);
         self.take_role(counter, Role::Waiter, block);
@@ -320,15 +327,15 @@ impl<'c> Order<'c> {
 
     fn transfer(&mut self, block: usize, event: &Event, work: &Move) -> Result<Option<Awaited>> {
         let (cells, len) = (self.cells, event.cells.len());
-        let firsts = |operands: &[_]| -> Vec<usize> {
-            let packets = operands
-                .iter()
-                .filter(|operand: &&crate::plan::program::Operand| operand.buffer == Buffer::Packets);
-            packets.map(|&operand| cells.first(operand) + event.cells.start as usize).collect()
+        // Packets come first among the sources.
+        let lists = if work.waits {
+            work.sources.partition_point(|source| source.buffer == Buffer::Packets)
+        } else {
+            0
         };
-        let awaited = if work.waits { firsts(&work.sources) } else { Vec::new() };
-        let packet = |index: usize| awaited[index / len] + index % len;
-        let all = 0..awaited.len() * len;
+        let packet =
+            |index: usize| cells.first(work.sources[index / len]) + event.cells.start as usize + index % len;
+        let all = 0..lists * len;
         if let Some(index) =
             (self.cursors[block].packets..all.end).find(|&index| self.memory.writer(packet(index)).is_none())
         {
@@ -346,7 +353,10 @@ impl<'c> Order<'c> {
         let Node { start, done } = &mut self.nodes[node as usize];
         let access = Access { site: event.site, thread: thread as u32, node };
         *done = self.memory.apply(access, work, event.cells.clone(), *start)?.max(*done);
-        for cell in firsts(&work.targets).into_iter().flat_map(|first| first..first + len) {
+        let packets = work.targets.iter().filter(|target| target.buffer == Buffer::Packets);
+        for cell in packets
+            .flat_map(|&target| event.cells.clone().map(move |cell| cells.first(target) + cell as usize))
+        {
             self.seal(thread);
             self.ready.extend(self.asleep.remove(&Awaited::Packet(cell)).into_iter().flatten());
         }
@@ -376,6 +386,9 @@ impl<'c> Order<'c> {
         stuck.sort_by_key(|(_, awaited)| !is_unsent(awaited));
         let &(site, awaited) = stuck.first()?;
         let what = match awaited {
+            Awaited::Counter(counter) if self.loose.contains(&(counter, Role::Waiter)) => {
+                format!("for {}, which other blocks may take first", self.program.counters[counter])
+            }
             Awaited::Counter(counter) => format!("for {}", self.program.counters[counter]),
             Awaited::Packet(cell) if is_unsent(&awaited) => {
                 format!("for {}, which is never written", self.cells.chunk_of(cell))

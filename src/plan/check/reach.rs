@@ -8,12 +8,12 @@ use crate::plan::limit;
 
 const WORDS: usize = 4;
 
-/// The first of `questions` whose answer is no. Every edge leads to a higher node.
-pub(super) fn first_without_path(
+/// The `questions` whose answer is no, in order. Every edge leads to a higher node.
+pub(super) fn without_path(
     nodes: usize,
     edges: &mut [[u32; 2]],
     questions: &[[u32; 2]],
-) -> Result<Option<usize>> {
+) -> Result<Vec<usize>> {
     edges.sort_unstable();
     let mut firsts = vec![0; nodes + 1];
     edges.iter().for_each(|&[from, _]| firsts[from as usize + 1] += 1);
@@ -23,7 +23,7 @@ pub(super) fn first_without_path(
     let starts: Vec<_> = order.chunk_by(|&one, &other| questions[one][0] == questions[other][0]).collect();
 
     let (mut bits, mut is_due) = (vec![[0u64; WORDS]; nodes], vec![0u64; nodes.div_ceil(64)]);
-    let (mut failed, mut spent, mut visited) = (None, 0, Vec::new());
+    let (mut failed, mut spent, mut visited) = (Vec::new(), 0, Vec::new());
     for batch in starts.chunks(64 * WORDS) {
         let asked = || {
             batch.iter().enumerate().flat_map(|(bit, indices)| indices.iter().map(move |&index| (bit, index)))
@@ -51,10 +51,11 @@ pub(super) fn first_without_path(
         }
         let unreached = asked()
             .filter(|&(bit, index)| bits[questions[index][1] as usize][bit / 64] >> (bit % 64) & 1 == 0);
-        failed = unreached.map(|(_, index)| index).chain(failed).min();
+        failed.extend(unreached.map(|(_, index)| index));
         visited.drain(..).for_each(|node| bits[node] = [0; WORDS]);
         limit::SEARCH.check(spent)?;
     }
+    failed.sort_unstable();
     Ok(failed)
 }
 
@@ -75,15 +76,12 @@ mod tests {
             closure[from as usize] =
                 (0..NODES).map(|end| closure[from as usize][end] || closure[to as usize][end]).collect();
         }
-        let pairs = (0..20_000).map(|_| [(); 2].map(|()| rng.random_range(0..NODES as u32)));
-        let (mut paths, others): (Vec<_>, Vec<_>) =
-            pairs.partition(|&[from, to]| closure[from as usize][to as usize]);
-        assert!(paths.len() > 1000);
-        assert_eq!(super::first_without_path(NODES, &mut edges, &paths), Ok(None));
-        for (index, &other) in others.iter().take(300).enumerate() {
-            let kept = std::mem::replace(&mut paths[index], other);
-            assert_eq!(super::first_without_path(NODES, &mut edges, &paths), Ok(Some(index)));
-            paths[index] = kept;
-        }
+        let pairs: Vec<_> =
+            (0..20_000).map(|_| [(); 2].map(|()| rng.random_range(0..NODES as u32))).collect();
+        let expected: Vec<_> = (0..pairs.len())
+            .filter(|&index| !closure[pairs[index][0] as usize][pairs[index][1] as usize])
+            .collect();
+        assert!((1000..19_000).contains(&expected.len()));
+        assert_eq!(super::without_path(NODES, &mut edges, &pairs), Ok(expected));
     }
 }

@@ -42,7 +42,7 @@ fn every_kind_of_ordering_counts() {
         ("put i0 > 1.s0; signal 1 | put i1 > 1.s1; signal 1", "wait 0; wait 0; copy s0+2 > o0+2"),
         ("put i0+2 > 1.s0+2; signal 1; signal 1", "wait 0; copy s0 > o0 | wait 0; copy s1 > o1"),
         (
-            "put:port i0 > 1.s0; barrier 0 2 | barrier 0 2; pws:port i1 > 1.s1",
+            "put:port i0 > 1.s0; barrier 0 2 | barrier 0 2; pws:port i1 > 1.s1 | sem_release 0 | sem_release 0 | sem_acquire 0; sem_acquire 0",
             "wait:port 0; copy s0+2 > o0+2",
         ),
         (
@@ -127,7 +127,19 @@ fn a_refusal_names_the_op_and_the_cause() {
             "ends as chunk 1 of rank 0's input",
         ),
         (put, "wait 0; copy/0/2 s0+2 > o0+2", "rank 1", "chunk 1 of rank 1's output is never written"),
-        // These two are right as long as one round does it all.
+        (
+            "sem_acquire 1; sem_release 0; sem_release 1 | sem_acquire 1; sem_acquire 0; sem_release 1",
+            "",
+            "rank 0, block 0, op 0",
+            "may take first",
+        ),
+        // These are right as long as one round does it all.
+        (
+            "pipeline 1024 2 {put i0+2 > 1.s0+2, signal 1}",
+            "pipeline 1008 2 {wait 0}; copy s0+2 > o0+2",
+            "rank 1, block 0, op 0.0 (wait)",
+            "several rounds",
+        ),
         (
             "pipeline 64 1 {put i0+2 > 1.s0+2}; signal 1",
             copy,
@@ -171,8 +183,8 @@ fn a_plan_must_compute_what_it_declares() {
     }
     let pairs = load(&plan("anything", "re s0 s0 > o0")).unwrap().inspect(1, 10).unwrap().pairs;
     assert_eq!(
-        Vec::from_iter(pairs.iter().map(|pair| [pair.source, pair.destination])),
-        [[0, 1], [0, 1], [1, 0]]
+        Vec::from_iter(pairs.iter().map(|pair| [pair.source, pair.destination, pair.times])),
+        [[0, 1, 2], [1, 0, 1]]
     );
 }
 

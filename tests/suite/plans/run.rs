@@ -201,6 +201,14 @@ fn broadcasts_unknown_collectives_and_stated_sizes() {
             &["2 equal shares", "5 elements"],
         );
 
+        // Each half of an output is from another neighbour, and the halves are not a round number.
+        let swaps =
+            [0, 1, 2, 3].map(|rank| format!("put i0 i1 > {}.o0 {}.o1", (rank + 1) % 4, (rank + 3) % 4));
+        let (halves, mut recv) =
+            (load(&written("sendrecv", [2, 2], &swaps.each_ref().map(|ops| &**ops))).unwrap(), [9; 2056]);
+        comm.run_plan(&halves, &[me as u8; 2056], &mut recv).unwrap();
+        assert_eq!(recv[..], [[(me as u8 + 3) % 4; 1028], [(me as u8 + 1) % 4; 1028]].concat());
+
         // Ranks 1 and 2 have no placeholder in their pairs.
         let unbound = load(&halo()).unwrap();
         let plan =
