@@ -88,23 +88,29 @@ extern "C" __global__ void copy_pieces_and_tell(const Piece* pieces, unsigned* f
 }
 
 template <typename Word>
-__device__ void gather_words(const Piece& piece, const u64* rows, const u64* cols, u64 size) {
+__device__ void gather_words(const Piece& piece, const u64* rows, const u64* cols, u64 size, u64 transposing) {
     const u64 words = piece.width / sizeof(Word), element = size / sizeof(Word);
     const u64 step = (u64)gridDim.x * blockDim.x;
     for (u64 i = (u64)blockIdx.x * blockDim.x + threadIdx.x; i < piece.rows * words; i += step) {
         const u64 row = i / words, word = i % words;
-        const u64 from_row = rows ? rows[row] : row;
-        const u64 from_word = cols ? cols[word / element] * element + word % element : word;
+        u64 from_row = row, from_word = word;
+        if (cols || transposing) {
+            const u64 col = transposing ? row : word / element;
+            if (transposing) from_row = word / element;
+            from_word = (cols ? cols[col] : col) * element + word % element;
+        }
+        if (rows) from_row = rows[from_row];
         ((Word*)(piece.to + row * piece.to_pitch))[word] = ((const Word*)(piece.from + from_row * piece.from_pitch))[from_word];
     }
 }
 
-// to[i][j] = from[rows[i]][cols[j]] for elements of `size` bytes. A null list is the identity.
-extern "C" __global__ void gather(Piece piece, const u64* rows, const u64* cols, u64 size) {
-    const u64 odd = piece.from | piece.to | piece.from_pitch | piece.to_pitch | (cols ? size : piece.width);
-    if (odd % 16 == 0) gather_words<Bytes16>(piece, rows, cols, size);
-    else if (odd % 8 == 0) gather_words<u64>(piece, rows, cols, size);
-    else if (odd % 4 == 0) gather_words<unsigned>(piece, rows, cols, size);
-    else if (odd % 2 == 0) gather_words<unsigned short>(piece, rows, cols, size);
-    else gather_words<unsigned char>(piece, rows, cols, size);
+// to[i][j] = from[rows[i]][cols[j]] for elements of `size` bytes, or to[j][i] if `transposing`.
+// A null list is the identity.
+extern "C" __global__ void gather(Piece piece, const u64* rows, const u64* cols, u64 size, u64 transposing) {
+    const u64 odd = piece.from | piece.to | piece.from_pitch | piece.to_pitch | (cols || transposing ? size : piece.width);
+    if (odd % 16 == 0) gather_words<Bytes16>(piece, rows, cols, size, transposing);
+    else if (odd % 8 == 0) gather_words<u64>(piece, rows, cols, size, transposing);
+    else if (odd % 4 == 0) gather_words<unsigned>(piece, rows, cols, size, transposing);
+    else if (odd % 2 == 0) gather_words<unsigned short>(piece, rows, cols, size, transposing);
+    else gather_words<unsigned char>(piece, rows, cols, size, transposing);
 }

@@ -56,6 +56,11 @@ impl ScalarType {
         }
     }
 
+    /// The real operations in a multiplication and an addition.
+    pub(crate) fn flops(self) -> f64 {
+        if self.is_complex() { 8.0 } else { 2.0 }
+    }
+
     pub(crate) fn epsilon(self) -> f64 {
         if self.is_double() { f64::EPSILON } else { f32::EPSILON.into() }
     }
@@ -240,6 +245,10 @@ reducible!(f16: F16, bf16: Bf16, f32: F32, f64: F64, Complex32: F32, Complex64: 
 impl Fold {
     pub fn of<T: Reducible>(reduction: Reduction) -> Self {
         Self { operand: T::OPERAND, reduction }
+    }
+
+    pub fn sum_of(scalar: ScalarType) -> Self {
+        with_scalar!(scalar, T => Self::of::<T>(Reduction::Sum))
     }
 
     /// The bytes in a number. A complex element is two.

@@ -53,11 +53,11 @@ pub use device::{
 };
 pub use element::{Element, Op, Reducible, Reduction, Scalar, ScalarType};
 pub use error::{Error, ErrorKind, Result};
-pub use gemm::Gemm;
+pub use gemm::{Gemm, GemmSchedule, Operand, Pipeline, Strategy, Transfer};
 pub use group::{
     Connection, Custom, Flight, Group, Pending, Registration, RemoteMemory, Status, thread_group,
 };
-pub use job::{Job, Overrides, Run, StepReport};
+pub use job::{Forecast, Job, Overrides, Run, StepForecast, StepReport};
 pub use layout::{Grid, Layout};
 pub use matrix::{DistMatrix, DistView, DistViewMut};
 pub use plan::{Algorithm, Chunks, Collective, Plan, PlanBuilder, PlanPair, PlanSummary};

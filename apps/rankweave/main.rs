@@ -5,6 +5,7 @@ mod info;
 mod init;
 mod launch;
 mod plan;
+mod progress;
 mod run;
 
 use std::path::PathBuf;

@@ -7,19 +7,26 @@ use crate::comm::Comm;
 use crate::device::{Region, View, ViewMut};
 use crate::element::Element;
 use crate::error::Result;
-use crate::transport::{Key, Native, progress};
+use crate::transport::{Key, Native, Route, progress};
 
-/// Copies `data` from `root` to the other ranks, who have agreed on both.
+/// Copies `data` from `ranks[root]` to the other `ranks`, who have agreed on both. This rank is `ranks[own]`.
 ///
 /// Within a node all read from the root at once. Otherwise the data goes down a binomial tree.
-pub(crate) async fn broadcast(comm: &Comm, key: Key, root: usize, data: Region<'_>) -> Result<()> {
-    let size = comm.size();
+pub(crate) async fn broadcast(
+    comm: &Comm,
+    key: Key,
+    ranks: &[usize],
+    [own, root]: [usize; 2],
+    data: Region<'_>,
+) -> Result<()> {
+    let size = ranks.len();
     if data.is_empty() || size == 1 {
         return Ok(());
     }
     // Ranks are numbered from the root here.
-    let (me, rank_of) = ((comm.rank() + size - root) % size, |number: usize| (number + root) % size);
-    let (parent, children): (usize, Vec<usize>) = if comm.is_all_ipc() {
+    let (me, rank_of) = ((own + size - root) % size, |number: usize| ranks[(number + root) % size]);
+    let is_near = |&rank: &usize| matches!(comm.route(rank), Some(Route::Local | Route::Ipc));
+    let (parent, children): (usize, Vec<usize>) = if ranks.iter().all(is_near) {
         (0, if me == 0 { (1..size).collect() } else { Vec::new() })
     } else {
         let levels = (me | size.next_power_of_two()).trailing_zeros();
@@ -43,7 +50,7 @@ fn broadcast_call(root: usize, data: Region<'_>) -> String {
 pub(crate) async fn checked_broadcast(comm: &Comm, key: Key, root: usize, data: Region<'_>) -> Result<()> {
     let call = broadcast_call(root, data);
     comm.confirm(key, &call, comm.check_rank("root", root).and(comm.device().check_owns(data))).await?;
-    comm.or_poison(broadcast(comm, key, root, data).await)
+    comm.or_poison(broadcast(comm, key, &Vec::from_iter(0..comm.size()), [comm.rank(), root], data).await)
 }
 
 /// Sends `send` to every rank, and receives each rank's in its part of `recv`. Without `parts`, these

@@ -21,7 +21,7 @@ pub(crate) use broadcast::{all_gather, broadcast, checked_broadcast};
 pub use exchange::Exchange;
 pub(crate) use itinerary::{Itinerary, Side};
 pub use parts::Parts;
-pub(crate) use pieces::exchange;
+pub(crate) use pieces::{Pieces, exchange};
 pub(crate) use planned::{Elements, PlanCall};
 pub use routing::{Routed, Trail};
 pub(crate) use routing::{route_back, route_rows};

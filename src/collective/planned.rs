@@ -41,17 +41,17 @@ impl PlanCall {
         Self { plan: plan.clone(), elements: Elements::of::<T>() }
     }
 
-    /// For an input of `len` elements: the length of the output, and this rank's work.
-    pub fn place(&self, comm: &Comm, len: usize) -> Result<(usize, Placement)> {
-        let (plan, Elements { name, size, fold }) = (self.plan.for_ranks(comm.size())?, &self.elements);
-        let (output, share) = (plan.output_len(len)?, plan.share_len(comm.size(), len)?);
+    /// For an input of `len` elements: the length of the output, and the work of `rank` among ranks on these `nodes`.
+    pub fn place(&self, rank: usize, nodes: &[usize], len: usize) -> Result<(usize, Placement)> {
+        let (plan, Elements { name, size, fold }) = (self.plan.for_ranks(nodes.len())?, &self.elements);
+        let (output, share) = (plan.output_len(len)?, plan.share_len(nodes.len(), len)?);
         plan.check_bytes([len, output].map(|len| len.saturating_mul(*size)), false)?;
         ensure!(
             fold.is_some() || !plan.adds(),
             "the plan \"{}\" adds, which cannot be done with {name}",
             plan.name()
         );
-        Ok((output, plan.schedule(comm.rank(), &comm.nodes()).place(|_| share, |_, index| index * share)))
+        Ok((output, plan.schedule(rank, nodes).place(|_| share, |_, index| index * share)))
     }
 
     /// The input and the output of a call in place: all of `data`, or this rank's share of it.
@@ -89,7 +89,8 @@ impl PlanCall {
         let len = buffers.as_ref().map_or(0, |[send, _]| send.len() / size);
         let course = buffers.and_then(|buffers| {
             buffers.into_iter().try_for_each(|buffer| comm.device().check_owns(buffer))?;
-            let ((needed, placement), room) = (self.place(comm, len)?, buffers[1].len() / size);
+            let ((needed, placement), room) =
+                (self.place(comm.rank(), &comm.nodes(), len)?, buffers[1].len() / size);
             ensure!(
                 needed <= room,
                 "the receive buffer is too small: it has {}, and the plan \"{}\" makes {needed} from {len}",

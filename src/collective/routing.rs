@@ -74,7 +74,14 @@ fn reorder(device: &Device, rows: Region<'_>, order: &[u64]) -> Result<Allocatio
     let from = uploaded.as_ref().map_or(rows, |copy| copy.region().shaped(count, width));
     let to = sorted.region().shaped(count, width);
     device.stream()?.scope(|queue| {
-        queue.gather(&Gather { from, to, rows: Some(order.view().region()), cols: None, size: 1 })
+        queue.gather(&Gather {
+            from,
+            to,
+            rows: Some(order.view().region()),
+            cols: None,
+            size: 1,
+            is_transposing: false,
+        })
     })?;
     Ok(sorted)
 }

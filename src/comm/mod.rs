@@ -3,6 +3,7 @@
 mod bootstrap;
 mod cores;
 mod gate;
+mod monitor;
 mod options;
 mod runtime;
 mod topology;
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 pub(crate) use gate::Gate;
+pub(crate) use monitor::Track;
 pub use options::Options;
 pub use runtime::Runtime;
 pub use topology::{LibraryInfo, RankInfo, Topology};
@@ -59,6 +61,7 @@ struct Family {
     strays: OnceLock<Arc<gate::Strays>>,
     topology: Topology,
     splits: AtomicU64,
+    monitor: monitor::Monitor,
 }
 
 impl Drop for Family {
@@ -75,7 +78,13 @@ impl Comm {
             mpi,
             members,
             0,
-            Arc::new(Family { engine, strays: OnceLock::new(), topology, splits: 1.into() }),
+            Arc::new(Family {
+                engine,
+                strays: OnceLock::new(),
+                topology,
+                splits: 1.into(),
+                monitor: Default::default(),
+            }),
         ))
     }
 

@@ -101,7 +101,8 @@ pub(crate) trait RawEvent: Any + Send + Sync {
     fn synchronize(&self) -> Result<()>;
 }
 
-/// `to[i][j] = from[rows[i]][cols[j]]`, for elements of `size` bytes. A missing list is the
+/// `to[i][j] = from[rows[i]][cols[j]]`, for elements of `size` bytes, or with `is_transposing`
+/// `to[j][i]`. A missing list is the
 /// identity. The lists are regions of `u64`, and every entry is in range.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Gather<'a> {
@@ -110,6 +111,7 @@ pub(crate) struct Gather<'a> {
     pub rows: Option<Region<'a>>,
     pub cols: Option<Region<'a>>,
     pub size: usize,
+    pub is_transposing: bool,
 }
 
 /// Combines `terms` from left to right into `to`, which may be the first of them. All are contiguous, of

@@ -4,11 +4,12 @@
 //! For every function here, the regions must be host memory that nothing else is writing, and the
 //! destination must not be read meanwhile.
 
-use std::ops::{Add, Mul};
+use std::ops::{Add, Mul, Range};
 
 use faer::linalg::matmul::matmul_with_conj;
 use faer::{Accum, Conj, MatMut, MatRef, Par};
 use num_complex::Complex64;
+use rayon::prelude::*;
 
 use super::backend::{Folding, Gather, LocalGemm};
 use super::region::{Copy, Region};
@@ -44,6 +45,20 @@ pub(super) unsafe fn copy(Copy { from, to }: &Copy<'_>) {
     }
 }
 
+/// As [`copy`], shared among `threads`: one core cannot keep up with a GPU's link.
+pub(super) unsafe fn copy_on(threads: &rayon::ThreadPool, &Copy { from, to }: &Copy<'_>) {
+    let parts: Vec<_> = super::slabs([to.rows, to.width], 256 << 10).collect();
+    // SAFETY: see the module's contract; the parts do not overlap.
+    let part = |[rows, bytes]: &[Range<usize>; 2]| unsafe {
+        copy(&Copy { from: from.part(rows.clone(), bytes.clone()), to: to.part(rows.clone(), bytes.clone()) })
+    };
+    if threads.current_num_threads() == 1 {
+        parts.iter().for_each(part)
+    } else {
+        threads.install(|| parts.par_iter().for_each(part))
+    }
+}
+
 pub(super) unsafe fn zero(region: &Region<'_>) {
     for index in 0..region.rows {
         // SAFETY: see the module's contract.
@@ -51,19 +66,24 @@ pub(super) unsafe fn zero(region: &Region<'_>) {
     }
 }
 
-pub(super) unsafe fn gather(&Gather { from, to, rows, cols, size }: &Gather<'_>) {
+pub(super) unsafe fn gather(&Gather { from, to, rows, cols, size, is_transposing }: &Gather<'_>) {
     let pick = |list: Option<Region<'_>>, index: usize| {
         // SAFETY: a list has an entry for each row or column of the destination.
         list.map_or(index, |list| unsafe { *(list.address as *const u64).add(index) as usize })
     };
-    let size = if cols.is_some() { size } else { to.width };
+    let size = if cols.is_some() || is_transposing { size } else { to.width };
+    let [height, width] =
+        if is_transposing { [to.width / size, to.rows] } else { [to.rows, to.width / size] };
+    // A transposition takes a few columns at a time, so that each line that it writes is filled whole.
+    let band = if is_transposing { 16 } else { width };
     let run = |size: usize| {
-        for i in 0..to.rows {
-            let (source, target) = (row(&from, pick(rows, i)), row(&to, i));
-            for j in 0..to.width / size {
+        for (first, i) in (0..width).step_by(band).flat_map(|first| (0..height).map(move |i| (first, i))) {
+            let source = row(&from, pick(rows, i));
+            for j in first..width.min(first + band) {
+                let [i, at] = if is_transposing { [j, i] } else { [i, j] };
                 // SAFETY: see the module's contract; the lists' entries are in range.
                 unsafe {
-                    source.add(pick(cols, j) * size).copy_to_nonoverlapping(target.add(j * size), size)
+                    source.add(pick(cols, j) * size).copy_to_nonoverlapping(row(&to, i).add(at * size), size)
                 };
             }
         }

@@ -145,10 +145,16 @@ impl RawQueue for HostQueue {
         self.submit(false, move || unsafe { kernels::zero(&region) })
     }
 
-    unsafe fn gather(&mut self, &Gather { from, to, rows, cols, size }: &Gather<'_>) -> Result<()> {
+    unsafe fn gather(&mut self, gather @ &Gather { from, to, rows, cols, .. }: &Gather<'_>) -> Result<()> {
         let keep = |region| unsafe { self.keep(region) };
-        let gather =
-            Gather { from: keep(from), to: keep(to), rows: rows.map(keep), cols: cols.map(keep), size };
+        let gather = Gather {
+            from: keep(from),
+            to: keep(to),
+            rows: rows.map(keep),
+            cols: cols.map(keep),
+            size: gather.size,
+            is_transposing: gather.is_transposing,
+        };
         self.submit(false, move || unsafe { kernels::gather(&gather) })
     }
 

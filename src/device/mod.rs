@@ -5,6 +5,7 @@ mod board;
 mod buffer;
 mod cpu;
 mod cuda;
+mod ferry;
 mod held;
 mod host_kernels;
 mod host_queue;
@@ -28,12 +29,13 @@ use backend::{Driver, RawQueue};
 pub(crate) use backend::{Folding, Gather, LocalGemm, Memory};
 pub(crate) use board::{Board, BoardName, read_private};
 pub use buffer::{DeviceBuffer, HostBuffer};
+pub(crate) use ferry::Ferry;
 pub use held::{Readable, Writable};
 pub(crate) use held::{hold, hold_mut};
 use pool::Pool;
 pub(crate) use pool::{Allocation, Export, Space, freed_blocks};
 pub(crate) use region::{Copies, Place, Region};
-pub(crate) use shared::PeerArena;
+pub(crate) use shared::{PeerArena, available_host_memory};
 pub(crate) use staging::{Staging, slabs};
 pub use stream::{Event, Queue, Stream};
 pub(crate) use turns::Turns;
@@ -147,6 +149,11 @@ impl Device {
         pool.cap - pool.in_use
     }
 
+    /// Frees the device memory that is kept for reuse, so that what is allocated next has no slack.
+    pub(crate) fn trim(&self) {
+        self.0.device_pool.lock().trim(0);
+    }
+
     /// Caps device memory at `cap`, or at a fair share for one of `sharers` ranks. Returns the cap.
     pub(crate) fn cap_memory(&self, cap: Option<usize>, sharers: usize) -> Result<usize> {
         // A tenth is left to the driver and to the vendor libraries' workspaces.
@@ -164,6 +171,11 @@ impl Device {
 
     pub(crate) fn is_cpu(&self) -> bool {
         self.info().backend == Backend::Cpu
+    }
+
+    /// The joules that the device has used since some time in the past, if it counts them.
+    pub(crate) fn energy(&self) -> Option<f64> {
+        (self.info().backend == Backend::Cuda).then(|| cuda::joules(&self.info().id)).flatten()
     }
 
     pub(crate) fn bind(&self) -> Result<()> {

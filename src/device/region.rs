@@ -104,6 +104,16 @@ impl<'a> Region<'a> {
         Self { rows, width, pitch: width, ..self }
     }
 
+    /// An empty region, a row or a column, of elements of `size` bytes, as the same memory transposed.
+    pub fn as_columns(self, size: usize) -> Self {
+        assert!(
+            self.is_contiguous() && (self.rows <= 1 || self.width <= size),
+            "only a line is its own transpose"
+        );
+        let (rows, width) = (self.width / size, self.rows * size);
+        Self { rows, width, pitch: width, ..self }
+    }
+
     /// The bytes `range` of this contiguous region.
     pub fn bytes(self, range: Range<usize>) -> Self {
         self.shaped(1, self.len()).part(0..1, range)

@@ -42,6 +42,11 @@ impl Device {
         self.lend_stream(Kind::Host)
     }
 
+    /// A stream for work that is all on the device, or all in host memory.
+    pub(crate) fn stream_for(&self, region: Region<'_>) -> Result<Stream> {
+        if region.on_device() { self.stream() } else { self.host_stream() }
+    }
+
     fn lend_stream(&self, kind: Kind) -> Result<Stream> {
         let idle = self.0.queues.lock()[kind as usize].pop();
         let raw = match (idle, kind) {

@@ -24,6 +24,11 @@ pub(crate) struct Check {
 }
 
 impl Check {
+    /// The host memory that a check takes on a rank, besides a slab.
+    pub fn memory([m, n, k]: [usize; 3]) -> usize {
+        size_of::<Complex64>().saturating_mul(4 * m + n + 2 * k.min(1 << 20))
+    }
+
     /// Reads the operands, whose shapes the ranks have agreed on. Every rank must call it.
     pub fn before(product: &Product, a: &Tile<'_>, b: &Tile<'_>, c: &Tile<'_>) -> Result<Self> {
         let &Product { scalar, alpha, beta, ops, .. } = product;
@@ -45,9 +50,23 @@ impl Check {
             scale += factor.norm() * norm;
         };
         if m > 0 && k > 0 && alpha != Complex64::ZERO {
-            let (bx, norm_b) =
-                operand(if a.region.address() == b.region.address() { "A" } else { "B" }, b, ops[1], &x)?;
-            let (abx, norm_a) = operand("A", a, ops[0], &bx)?;
+            // A long k goes a part at a time, so that no rank needs a vector of all of it.
+            let (mut abx, mut norms, step) =
+                (vec![Complex64::ZERO; m], [0.0; 2], c.comm.limits().slab.div_ceil(64));
+            let name = if a.region.address() == b.region.address() { "A" } else { "B" };
+            for inner in (0..k).step_by(step).map(|start| start..k.min(start + step)) {
+                let part = |op: Op, mut ranges: [_; 2]| {
+                    ranges.rotate_left((op != Op::N).into());
+                    ranges
+                };
+                let (bx, norm_b) =
+                    operand(name, &b.clone().slice(part(ops[1], [inner.clone(), 0..n])), ops[1], &x)?;
+                let (term, norm_a) =
+                    operand("A", &a.clone().slice(part(ops[0], [0..m, inner])), ops[0], &bx)?;
+                abx.iter_mut().zip(term).for_each(|(sum, term)| *sum += term);
+                norms = [join(norms[0], norm_a), join(norms[1], norm_b)];
+            }
+            let [norm_a, norm_b] = norms;
             add(alpha, (abx, norm_a * norm_b));
         }
         if m > 0 && beta != Complex64::ZERO {

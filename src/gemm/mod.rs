@@ -1,24 +1,79 @@
 //! The distributed matrix product.
 
 mod check;
+mod delivery;
+mod model;
 mod panels;
+mod pipeline;
+mod product;
+mod schedule;
+mod stage;
 mod summa;
 
-use num_complex::Complex64;
+use std::fmt;
 
-use crate::comm::Ballot;
-use crate::element::{Op, Scalar, ScalarType};
-use crate::error::{Result, bytes, ensure, error};
-use crate::layout::Layout;
-use crate::matrix::{DistView, DistViewMut, Tile, redistribute, redistribution_scratch};
-use crate::transport::progress;
 pub(crate) use check::Check;
-use summa::Schedule;
+pub(crate) use model::{Machine, Matrix, Problem};
+pub use pipeline::{Operand, Pipeline};
+pub(crate) use product::{Call, Product};
+pub use schedule::GemmSchedule;
+pub(crate) use schedule::Schedule;
+use serde::Serialize;
+
+use crate::element::{Op, Scalar};
+use crate::error::Result;
+use crate::matrix::{DistView, DistViewMut};
+
+/// How matrices in host memory get to a GPU, and back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Transfer {
+    /// Whichever is quicker at these sizes, and fits.
+    #[default]
+    Auto,
+    /// Upload all, multiply, download. All must fit in device memory.
+    Copy,
+    /// A panel at a time, while others are multiplied. Little device memory is needed.
+    Stream,
+}
+
+impl fmt::Display for Transfer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// How the work is divided among the ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Strategy {
+    /// Whichever of the others moves least.
+    #[default]
+    Auto,
+    /// A stays where it is. B is broadcast, and C is summed over the ranks.
+    KeepA,
+    /// B stays where it is. A is broadcast, and C is summed over the ranks.
+    KeepB,
+    /// C stays where it is, and A and B are broadcast.
+    KeepC,
+    /// m, n and k are each divided among so many ranks. The product of the three is the number of ranks.
+    Grid([usize; 3]),
+}
+
+/// What the user may choose instead of the cost model.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Tuning {
+    pub transfer: Transfer,
+    pub strategy: Strategy,
+    pub panel: Option<usize>,
+    pub look_ahead: Option<usize>,
+}
 
 /// C = alpha op(A) op(B) + beta C over all ranks, by SUMMA.
 ///
-/// The three matrices may have any layouts. C stays where it is; an operand whose layout does not
-/// line up with C's is first copied into one that does.
+/// The three matrices may have any layouts, and may each be in host or in device memory. A cost model picks
+/// what stays where it is; a matrix that does not line up with that is first copied into a layout that does.
 ///
 /// ```no_run
 /// use rankweave::{Comm, DistMatrix, Gemm, Grid, Layout, Op, Options};
@@ -45,8 +100,13 @@ impl<T: Scalar> Default for Gemm<T> {
 impl<T: Scalar> Gemm<T> {
     /// C = A B.
     pub fn new() -> Self {
-        let product =
-            Product { scalar: T::TYPE, alpha: 1.0.into(), beta: 0.0.into(), ops: [Op::N; 2], panel: None };
+        let product = Product {
+            scalar: T::TYPE,
+            alpha: 1.0.into(),
+            beta: 0.0.into(),
+            ops: [Op::N; 2],
+            tuning: Tuning::default(),
+        };
         Self { product, scalar: std::marker::PhantomData }
     }
 
@@ -78,10 +138,31 @@ impl<T: Scalar> Gemm<T> {
         self
     }
 
-    /// The most of k that one step broadcasts and multiplies. The default suits the device.
+    /// The most of k that one step broadcasts and multiplies. It is narrowed if memory is short.
     #[must_use]
     pub fn panel(mut self, width: usize) -> Self {
-        self.product.panel = Some(width.max(1));
+        self.product.tuning.panel = Some(width.max(1));
+        self
+    }
+
+    /// How many panels travel while one is multiplied: at most 63, and fewer if memory is short.
+    #[must_use]
+    pub fn look_ahead(mut self, panels: usize) -> Self {
+        self.product.tuning.look_ahead = Some(panels);
+        self
+    }
+
+    /// How the work is divided among the ranks.
+    #[must_use]
+    pub fn strategy(mut self, strategy: Strategy) -> Self {
+        self.product.tuning.strategy = strategy;
+        self
+    }
+
+    /// How matrices in host memory get to a GPU, and back.
+    #[must_use]
+    pub fn transfer(mut self, transfer: Transfer) -> Self {
+        self.product.tuning.transfer = transfer;
         self
     }
 
@@ -92,7 +173,22 @@ impl<T: Scalar> Gemm<T> {
         b: impl Into<DistView<'a, T>>,
         c: impl Into<DistViewMut<'a, T>>,
     ) -> Result<()> {
-        self.product.run(&a.into().tile, &b.into().tile, &c.into().tile)
+        let (call, _) =
+            Call::agree(self.product, [a.into().stored, b.into().stored, c.into().stored], [0; 2], false)?;
+        call.with_operands(|operands| call.run(operands))
+    }
+
+    /// How [`run`](Self::run) would go now, unless there is nothing to multiply. For a column-major C it
+    /// describes the transposed product. Every rank must call it.
+    pub fn schedule<'a>(
+        &self,
+        a: impl Into<DistView<'a, T>>,
+        b: impl Into<DistView<'a, T>>,
+        c: impl Into<DistView<'a, T>>,
+    ) -> Result<Option<GemmSchedule>> {
+        let (call, problem) =
+            Call::agree(self.product, [a.into(), b.into(), c.into()].map(|view| view.stored), [0; 2], false)?;
+        Ok(call.schedule.map(|schedule| schedule.describe(&problem, &Machine::of(call.tiles[2].comm))))
     }
 
     /// Multiplies, and checks the result against a random vector x, in double precision on the host.
@@ -107,100 +203,12 @@ impl<T: Scalar> Gemm<T> {
         b: impl Into<DistView<'a, T>>,
         c: impl Into<DistViewMut<'a, T>>,
     ) -> Result<f64> {
-        let (a, b, c) = (a.into().tile, b.into().tile, c.into().tile);
-        self.product.agree(&a, &b, &c)?;
-        let check = Check::before(&self.product, &a, &b, &c)?;
-        self.product.run(&a, &b, &c)?;
-        check.after(&c)
-    }
-}
-
-/// A [`Gemm`] whose scalar type is chosen at run time.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Product {
-    pub scalar: ScalarType,
-    pub alpha: Complex64,
-    pub beta: Complex64,
-    pub ops: [Op; 2],
-    pub panel: Option<usize>,
-}
-
-impl Product {
-    /// m, n and k, given the shapes of A and B as they are stored.
-    pub fn dimensions(&self, a: [usize; 2], b: [usize; 2]) -> Result<[usize; 3]> {
-        let ([m, k], [inner, n]) = (self.ops[0].shape(a), self.ops[1].shape(b));
-        ensure!(
-            k == inner,
-            "op(A) is {m}x{k} and op(B) is {inner}x{n}: the inner sizes {k} and {inner} differ"
-        );
-        Ok([m, n, k])
-    }
-
-    /// The layout in which operand `index` (0 for A, 1 for B) lines up with `c`.
-    pub fn natural_layout(&self, index: usize, c: &Layout, k: usize) -> Layout {
-        let inner = 1 - index;
-        c.with_axis(inner, c.axis(inner).resized(k)).under(self.ops[index])
-    }
-
-    /// Where an operand has to be moved before SUMMA can use it, if anywhere.
-    fn move_for(&self, index: usize, operand: &Layout, c: &Layout) -> Option<Layout> {
-        let used = operand.under(self.ops[index]);
-        let lines_up = used.arrangement() == c.arrangement() && used.axis(index).deals_like(c.axis(index));
-        (!lines_up).then(|| self.natural_layout(index, c, used.shape()[1 - index]))
-    }
-
-    /// The device memory that a rank needs at least, besides its tiles of these three layouts.
-    pub fn least_workspace(&self, a: &Layout, b: &Layout, c: &Layout) -> usize {
-        let size = self.scalar.size();
-        let (mut copies, mut scratch) = (0usize, 0);
-        for (index, operand) in [a, b].into_iter().enumerate() {
-            if let Some(moved) = self.move_for(index, operand, c) {
-                copies = copies.saturating_add(moved.max_tile_bytes(size));
-                scratch = scratch.max(redistribution_scratch(operand, &moved, size));
-            }
-        }
-        copies.saturating_add(scratch.max(Schedule::NARROWEST.memory(c, size)))
-    }
-
-    /// Checks the arguments on all ranks. Returns the least device memory that any has available.
-    fn agree(&self, a: &Tile<'_>, b: &Tile<'_>, c: &Tile<'_>) -> Result<usize> {
-        let (comm, Self { scalar, alpha, beta, ops: [op_a, op_b], panel }) = (c.comm, self);
-        let call = format!(
-            "gemm({scalar}, {alpha} x {op_a:?}({}) x {op_b:?}({}) + {beta} x ({}), panel {panel:?})",
-            a.layout, b.layout, c.layout
-        );
-        let ballot = self.dimensions(a.layout.shape(), b.layout.shape()).and_then(|[m, n, _]| {
-            let [rows, cols] = c.layout.shape();
-            ensure!([rows, cols] == [m, n], "the product is {m}x{n}, but C is {rows}x{cols}");
-            ensure!(a.comm.is(comm) && b.comm.is(comm), "A, B and C must be on one communicator");
-            Ok(Ballot { least: comm.device().available_memory() as u64, ..Ballot::default() })
-        });
-        Ok(progress::block_on(comm.vote(comm.next_key(), &call, ballot))?.least as usize)
-    }
-
-    pub fn run(&self, a: &Tile<'_>, b: &Tile<'_>, c: &Tile<'_>) -> Result<()> {
-        let mut available = self.agree(a, b, c)?;
-        let [m, n, k] = self.dimensions(a.layout.shape(), b.layout.shape())?;
-        if [m, n, k].contains(&0) || self.alpha == 0.0.into() {
-            return c.comm.or_poison(summa::scale(self, c));
-        }
-        let needed = self.least_workspace(&a.layout, &b.layout, &c.layout);
-        if needed > available {
-            let (needed, available) = (bytes(needed), bytes(available));
-            let refusal = error!(
-                OutOfMemory,
-                "the product needs {needed} of device memory on a rank besides its operands, and {available} is available"
-            );
-            return Err(refusal.agreed());
-        }
-        let mut line_up = |index, operand: &Tile<'_>| {
-            let layout = self.move_for(index, &operand.layout, &c.layout)?;
-            available -= layout.max_tile_bytes(operand.size);
-            Some(redistribute(operand, &layout))
-        };
-        let moved = [line_up(0, a).transpose()?, line_up(1, b).transpose()?];
-        let [a, b] = [(&moved[0], a), (&moved[1], b)]
-            .map(|(moved, own)| moved.as_ref().map_or(own.clone(), |moved| moved.borrow()));
-        summa::multiply(self, Schedule::choose(self, c, k, available), [&a, &b], c)
+        let (call, _) =
+            Call::agree(self.product, [a.into().stored, b.into().stored, c.into().stored], [0; 2], false)?;
+        call.with_operands(|[a, b]| {
+            let check = Check::before(&call.product, &a, &b, &call.tiles[2])?;
+            call.run([a, b])?;
+            check.after(&call.tiles[2])
+        })
     }
 }

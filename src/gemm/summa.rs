@@ -1,220 +1,303 @@
-//! SUMMA: one loop over a ring of panels.
+//! SUMMA: one loop over a ring of panels, for every shape, memory and sequence of products.
 //!
-//! For each panel, its owners broadcast their part of A along the process rows and their part of B
-//! down the process columns, and every rank adds the product of the two to its tile of C.
+//! For each block of C and each panel of k, the panel's owners broadcast their part of A along the
+//! process rows and their part of B down the columns, and every rank adds the product of the two to its
+//! block. Four kinds of loop run side by side, each handing on to the next:
 //!
-//! - Panel i arrives in slot i mod `slots`, once the GEMM that last read that slot has run.
-//! - Its GEMM is queued when it has arrived. The GEMMs run in order, on one stream.
-//! - So `slots` − 1 panels travel while one is multiplied.
+//! 1. [`load`](Summa::load) puts panel n of A or B in slot n mod `slots`, once the GEMMs that last read that slot have run.
+//! 2. [`share`](Summa::share) broadcasts it. So `slots` − 1 panels travel while one is multiplied.
+//! 3. [`multiply`](Summa::multiply) queues its GEMM. The GEMMs run in order, on one stream.
+//! 4. [`deliver`](Summa::deliver) brings a finished block to C, and readies its accumulator for a later one.
 
-use std::ops::Range;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::time::Instant;
 
-use futures_util::future::try_join;
-use futures_util::stream::{FuturesOrdered, StreamExt};
+use futures_util::future::{try_join, try_join4};
+use futures_util::stream::{self, StreamExt, TryStreamExt};
 
-use super::Product;
-use super::panels::{Panel, panels};
+use super::delivery::Delivery;
+use super::panels::Panel;
+use super::schedule::Buffers;
+use super::stage::{Block, Stage};
 use crate::collective::broadcast;
 use crate::comm::Comm;
-use crate::device::{Allocation, Copies, Event, LocalGemm, Queue, Region, Space};
-use crate::element::Op;
+use crate::device::{Allocation, Event, Ferry, LocalGemm, Queue, Region, Space};
 use crate::error::Result;
-use crate::layout::Layout;
-use crate::matrix::Tile;
-use crate::transport::{Key, progress};
+use crate::transport::progress;
 
-pub(super) fn multiply(
-    product: &Product,
-    schedule: Schedule,
-    operands: [&Tile<'_>; 2],
-    c: &Tile<'_>,
-) -> Result<()> {
-    let lines = c.comm.row_and_column(&c.layout)?;
-    // Which dimension of each operand, as it is stored, is k.
-    let inner = [0, 1].map(|index| if product.ops[index] == Op::N { 1 - index } else { index });
-    let panels = panels([0, 1].map(|index| operands[index].layout.axis(inner[index])), schedule.width);
-    log::debug!("SUMMA: {} panels of up to {}, {} slots", panels.len(), schedule.width, schedule.slots);
-    let side = |index: usize| {
-        Side::new(index, operands[index], inner[index], &lines[index], &panels, schedule.slots)
+/// What one loop hands to another, in order.
+struct Relay<T>(RefCell<VecDeque<T>>);
+
+impl<T> Default for Relay<T> {
+    fn default() -> Self {
+        Self(RefCell::default())
+    }
+}
+
+impl<T> Relay<T> {
+    fn put(&self, item: T) {
+        self.0.borrow_mut().push_back(item);
+    }
+
+    async fn take(&self) -> T {
+        progress::until(|| self.0.borrow_mut().pop_front()).await
+    }
+}
+
+async fn reach(event: &Event) -> Result<()> {
+    progress::until_true(|| event.is_complete()).await
+}
+
+/// A panel's place, and if this rank is filling that: since when, and until what.
+type Loading<'a> = (Region<'a>, Option<(Instant, Event)>);
+
+struct Summa<'a> {
+    comm: &'a Comm,
+    stages: &'a [Stage<'a>],
+    /// The slots of A and of B, and the accumulators.
+    rings: [Vec<Region<'a>>; 3],
+    loading: [Relay<Loading<'a>>; 2],
+    arrived: [Relay<Region<'a>>; 2],
+    /// For each panel, the end of the last GEMM that reads it.
+    read: [Relay<Event>; 2],
+    /// Where each block is to be added up.
+    readied: Relay<Region<'a>>,
+    /// The end of each strip.
+    finished: Relay<Event>,
+    /// GEMMs to keep an eye on: since when, until what, and their shapes. `None` is the end.
+    queued: Relay<Option<(Instant, Event, [usize; 3])>>,
+    stages_done: Cell<usize>,
+}
+
+/// Runs products that are lined up with their cubes. Every rank must call it.
+pub(super) fn run(comm: &Comm, stages: &[Stage<'_>], buffers: Buffers, piece: usize) -> Result<()> {
+    let memory = comm.agree_on("gemm", Allocation::new(comm.device(), Space::Device, buffers.total()))?;
+    let mut end = 0;
+    let mut carve = |len: usize| {
+        end += len;
+        memory.region().bytes(end - len..end)
     };
-    let sides = c.comm.agree_on("gemm", side(0).and_then(|a| Ok([a, side(1)?])))?;
-    c.comm.or_poison(progress::block_on(summa(product, &panels, schedule.slots, &sides, c)))
-}
-
-async fn summa(
-    product: &Product,
-    panels: &[Panel],
-    slots: usize,
-    [a, b]: &[Side<'_>; 2],
-    c: &Tile<'_>,
-) -> Result<()> {
-    let mut stream = c.comm.device().stream()?;
-    let mut queue = stream.queue();
-    let mut last_read: Vec<Option<Event>> = vec![None; slots];
-    let (mut arriving, mut requested) = (FuturesOrdered::new(), 0);
-    for index in 0..panels.len() {
-        while requested < panels.len().min(index + slots) {
-            let (panel, slot) = (&panels[requested], requested % slots);
-            let (freed, keys) = (last_read[slot].take(), [a.line.next_key(), b.line.next_key()]);
-            arriving.push_back(async move {
-                progress::until_true(|| freed.as_ref().map_or(Ok(true), Event::is_complete)).await?;
-                try_join(a.share(panel, slot, keys[0]), b.share(panel, slot, keys[1])).await
-            });
-            requested += 1;
-        }
-        let (a, b) = arriving.next().await.expect("this panel has been requested")?;
-        let beta = if index == 0 { product.beta } else { 1.0.into() };
-        let (a, b) = ((a, product.ops[0]), (b, product.ops[1]));
-        let gemm = LocalGemm { scalar: product.scalar, alpha: product.alpha, a, b, beta, c: c.region };
-        launch(c.comm, &mut queue, &gemm).await?;
-        last_read[index % slots] = Some(queue.record()?);
-    }
-    progress::until_true(|| queue.is_idle()).await
-}
-
-/// Queues a GEMM. A long one on a shared GPU waits for its turn, and keeps that until it has run.
-async fn launch<'a>(comm: &Comm, queue: &mut Queue<'_, 'a>, gemm: &LocalGemm<'a>) -> Result<()> {
-    let is_long = gemm.dimensions().into_iter().fold(1, usize::saturating_mul) >= comm.limits().turn;
-    let Some(turns) = comm.engine().setup().turns.as_ref().filter(|_| is_long) else {
-        return queue.local_gemm(gemm);
+    let counts = [
+        (buffers.slot[0], buffers.slots),
+        (buffers.slot[1], buffers.slots),
+        (buffers.accumulator, buffers.accumulators),
+    ];
+    let summa = Summa {
+        comm,
+        stages,
+        rings: counts.map(|(len, count)| (0..count).map(|_| carve(len)).collect()),
+        loading: Default::default(),
+        arrived: Default::default(),
+        read: Default::default(),
+        readied: Relay::default(),
+        finished: Relay::default(),
+        queued: Relay::default(),
+        stages_done: 0.into(),
     };
-    let _turn = progress::until(|| {
-        progress::hurry();
-        turns.take()
-    })
-    .await;
-    queue.local_gemm(gemm)?;
-    progress::until_true(|| {
-        progress::hurry();
-        queue.is_idle()
-    })
-    .await
-}
-
-/// C = beta C, which is all there is to do when the product is empty or zero.
-pub(super) fn scale(product: &Product, c: &Tile<'_>) -> Result<()> {
-    let [rows, cols] = c.shape();
-    let (a, b) = ((c.region.part(0..rows, 0..0), Op::N), (c.region.cells([0..0, 0..cols], c.size), Op::N));
-    let gemm =
-        LocalGemm { scalar: product.scalar, alpha: product.alpha, a, b, beta: product.beta, c: c.region };
-    c.comm.device().stream()?.scope(|queue| queue.local_gemm(&gemm))
-}
-
-/// How wide the panels are, and how many a rank holds at once. The same on all ranks.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Schedule {
-    width: usize,
-    slots: usize,
-}
-
-impl Schedule {
-    pub const NARROWEST: Self = Self { width: 1, slots: 1 };
-
-    /// The best schedule that fits in `available` bytes.
-    pub fn choose(product: &Product, c: &Tile<'_>, k: usize, available: usize) -> Self {
-        // From these widths on, a GEMM runs within a few percent of its peak.
-        // On a shared GPU nothing overlaps, and each panel costs a switch between the ranks.
-        let efficient = match c.comm.topology() {
-            _ if c.comm.device().is_cpu() => 512,
-            topology if topology.shares_a_device() && c.comm.is_all_ipc() => 8192,
-            _ => 2048,
-        };
-        // Small tiles get wider panels, so that a step is worth its messages.
-        let worthwhile = (1 << 20) / c.layout.max_tile_shape().iter().sum::<usize>().max(1);
-        let suited = if c.comm.size() == 1 { k } else { worthwhile.max(efficient) };
-        let mut schedule = Self { width: product.panel.unwrap_or(suited).min(k), slots: 3 };
-        while schedule.memory(&c.layout, c.size) > available && schedule.slots * schedule.width > 1 {
-            if schedule.width > 1 { schedule.width /= 2 } else { schedule.slots -= 1 }
+    let inbox = carve(buffers.inbox);
+    let side = |side| try_join(summa.load(side, piece), summa.share(side));
+    let mut all = std::pin::pin!(try_join4(
+        summa.deliver(inbox, piece),
+        side(0),
+        side(1),
+        try_join(summa.multiply(), summa.watch())
+    ));
+    let outcome = progress::wait_for(|| {
+        // A GPU waits for this thread to notice things. On the CPU, the GEMMs need its core.
+        if !comm.device().is_cpu() {
+            progress::hurry();
         }
-        schedule
-    }
-
-    /// The most bytes that the slots take on a rank.
-    pub fn memory(self, c: &Layout, size: usize) -> usize {
-        let slot = |outer: usize| {
-            outer.saturating_mul(self.width).saturating_mul(size).saturating_add(255) / 256 * 256
-        };
-        let [a, b] = c.max_tile_shape().map(slot);
-        if c.ranks() == 1 { 0 } else { a.saturating_add(b).saturating_mul(self.slots) }
-    }
+        progress::poll_once(&mut all)
+    });
+    comm.or_poison(outcome.map(drop))
 }
 
-/// One operand, and the ranks among which its panels are shared.
-struct Side<'a> {
-    /// 0 for A, 1 for B.
-    index: usize,
-    tile: &'a Tile<'a>,
-    /// Which dimension of the tile is k.
-    inner: usize,
-    line: &'a Comm,
-    slots: Vec<Allocation>,
-}
-
-impl<'a> Side<'a> {
-    fn new(
-        index: usize,
-        tile: &'a Tile<'a>,
-        inner: usize,
-        line: &'a Comm,
-        panels: &[Panel],
-        slots: usize,
-    ) -> Result<Self> {
-        let mut side = Self { index, tile, inner, line, slots: Vec::new() };
-        for slot in 0..slots {
-            let stored =
-                panels.iter().skip(slot).step_by(slots).filter(|panel| side.in_place(panel).is_none());
-            let len =
-                stored.map(|panel| panel.width).max().unwrap_or(0) * tile.shape()[1 - inner] * tile.size;
-            side.slots.push(Allocation::new(line.device(), Space::Device, len)?);
-        }
-        Ok(side)
+impl<'a> Summa<'a> {
+    fn blocks(&self) -> impl Iterator<Item = Block<'a, 'a>> + Clone + use<'a> {
+        self.stages.iter().flat_map(Stage::blocks)
     }
 
-    /// The indices `range` of k in a tile or a slot.
-    fn strip<'r>(&self, region: Region<'r>, range: Range<usize>) -> Region<'r> {
-        let outer = 0..self.tile.shape()[1 - self.inner];
-        region.cells(if self.inner == 0 { [range, outer] } else { [outer, range] }, self.tile.size)
+    fn panels(&self) -> impl Iterator<Item = (Block<'a, 'a>, usize, &'a Panel)> + use<'a> {
+        self.blocks().flat_map(|block| {
+            block.panels.iter().enumerate().map(move |(index, panel)| (block.clone(), index, panel))
+        })
     }
 
-    /// The panel where it lies in this rank's tile, if it can be sent and multiplied from there.
-    fn in_place(&self, panel: &Panel) -> Option<Region<'a>> {
-        let ([range], true) = (&panel.local[self.index][..], panel.owners[self.index] == self.line.rank())
-        else {
-            return None;
-        };
-        let strip = self.strip(self.tile.region, range.clone());
-        // The other routes would pack a strided panel again for each peer.
-        (strip.is_contiguous() || self.line.is_all_ipc()).then_some(strip)
-    }
-
-    /// Brings this side of a panel to all ranks of the line, and returns where it is on this one.
-    async fn share(&self, panel: &Panel, slot: usize, key: Key) -> Result<Region<'_>> {
-        let owner = panel.owners[self.index];
-        let data = match self.in_place(panel) {
-            Some(strip) => strip,
-            None => {
-                let mut shape = self.tile.shape();
-                shape[self.inner] = panel.width;
-                let slot = self.slots[slot].region().shaped(shape[0], shape[1] * self.tile.size);
-                if owner == self.line.rank() {
-                    self.pack(panel, slot).await?;
-                }
-                slot
+    async fn load(&self, side: usize, piece: usize) -> Result<()> {
+        let (mut ferry, slots) = (Ferry::new(self.comm.device(), piece)?, &self.rings[side]);
+        for (number, (Block { stage, ranges, .. }, _, panel)) in self.panels().enumerate() {
+            if number >= slots.len() {
+                reach(&self.read[side].take().await).await?;
             }
-        };
-        broadcast(self.line, key, owner, data).await?;
-        Ok(data)
+            progress::until(|| (self.stages_done.get() >= stage.after[side]).then_some(())).await;
+            let (outer, is_own) = (&ranges[side], stage.root(side, panel) == stage.place(side));
+            let mut parts = panel.local[side]
+                .iter()
+                .filter(|_| is_own)
+                .map(|inner| stage.cut(side, stage.tiles[side].region, outer.clone(), inner.clone()));
+            let only = parts.clone().next().filter(|_| panel.local[side].len() == 1);
+            if let Some(part) =
+                only.filter(|&part| !stage.schedule.has_slots[side] || self.can_lend(stage, side, part))
+            {
+                self.loading[side].put((part, None));
+                continue;
+            }
+            let (slot, started) =
+                (stage.shaped(side, slots[number % slots.len()], outer.len(), panel.width), Instant::now());
+            let mut at = 0;
+            for (part, inner) in parts.by_ref().zip(&panel.local[side]) {
+                ferry.push(part, stage.cut(side, slot, 0..outer.len(), at..at + inner.len()));
+                at += inner.len();
+            }
+            progress::until_true(|| ferry.advance()).await?;
+            self.loading[side]
+                .put((slot, (at > 0).then(|| ferry.record().map(|event| (started, event))).transpose()?));
+            // The uploads of A and B take turns on the link.
+            progress::pause().await;
+        }
+        Ok(())
     }
 
-    async fn pack(&self, panel: &Panel, slot: Region<'_>) -> Result<()> {
-        let (mut copies, mut at) = (Copies::default(), 0);
-        for range in &panel.local[self.index] {
-            copies.push(self.strip(self.tile.region, range.clone()), self.strip(slot, at..at + range.len()));
-            at += range.len();
-        }
-        let mut stream = self.line.device().urgent_stream()?;
+    /// Whether a panel can be sent and multiplied from where it lies in this rank's tile.
+    fn can_lend(&self, stage: &Stage<'_>, side: usize, part: Region<'_>) -> bool {
+        // Peers that read host memory in place would come to hold all of it. Routes other than IPC would
+        // pack a panel with gaps again for each peer.
+        let can_send = part.on_device() && (part.is_contiguous() || self.comm.is_all_ipc());
+        !stage.schedule.streamed[side] && (can_send || stage.lines[side].len() == 1)
+    }
+
+    async fn share(&self, side: usize) -> Result<()> {
+        let tracks = [["load A", "share A"], ["load B", "share B"]][side].map(|name| self.comm.track(name));
+        let arrive = async |(block, index, panel): (Block<'a, 'a>, usize, &Panel),
+                            (data, filling): Loading<'a>| {
+            let (stage, name) = (block.stage, || format!("panel {index}, {} wide", panel.width));
+            if let Some((started, event)) = filling {
+                reach(&event).await?;
+                tracks[0].ended(started, name);
+            }
+            if stage.lines[side].len() > 1 {
+                let (started, places) = (Instant::now(), [stage.place(side), stage.root(side, panel)]);
+                broadcast(self.comm, block.key(side, index), &stage.lines[side], places, data).await?;
+                tracks[1].ended(started, name);
+            }
+            Ok(data)
+        };
+        let loading =
+            stream::iter(self.panels()).then(|step| async move { (step, self.loading[side].take().await) });
+        let arriving = loading.map(|(step, loading)| arrive(step, loading)).buffered(self.rings[side].len());
+        arriving.map_ok(|data| self.arrived[side].put(data)).try_collect().await
+    }
+
+    async fn multiply(&self) -> Result<()> {
+        let mut stream = self.comm.device().stream()?;
         let mut queue = stream.queue();
-        queue.copies(&copies)?;
+        for block in self.blocks() {
+            let (sum, (tail, strips), all) = (self.readied.take().await, block.tail(), 0..block.shape()[0]);
+            let body = block.panels.len() - tail;
+            for index in 0..body {
+                let panel = self.next_panel().await;
+                self.release(self.add(&mut queue, &block, sum, index, panel, all.clone()).await?);
+            }
+            let mut held = Vec::with_capacity(tail);
+            for strip in strips {
+                for (nth, index) in (body..block.panels.len()).enumerate() {
+                    if nth == held.len() {
+                        held.push(self.next_panel().await);
+                    }
+                    self.add(&mut queue, &block, sum, index, held[nth], strip.clone()).await?;
+                }
+                self.finished.put(queue.record()?);
+            }
+            (0..tail).try_for_each(|_| queue.record().map(|event| self.release(event)))?;
+        }
+        self.queued.put(None);
         progress::until_true(|| queue.is_idle()).await
+    }
+
+    async fn next_panel(&self) -> [Region<'a>; 2] {
+        [self.arrived[0].take().await, self.arrived[1].take().await]
+    }
+
+    fn release(&self, read: Event) {
+        self.read.iter().for_each(|side| side.put(read.clone()));
+    }
+
+    /// Queues the GEMM of a panel for some rows of a block. A long one on a shared GPU waits for its turn, and
+    /// keeps that until it has run.
+    async fn add(
+        &self,
+        queue: &mut Queue<'_, 'a>,
+        block: &Block<'a, 'a>,
+        sum: Region<'a>,
+        index: usize,
+        [a, b]: [Region<'a>; 2],
+        rows: std::ops::Range<usize>,
+    ) -> Result<Event> {
+        let (stage, width) = (block.stage, block.panels[index].width);
+        let (product, shape) = (&stage.product, [rows.len(), block.shape()[1], width]);
+        // A sum over layers gets its beta C when it is delivered.
+        let beta = match index {
+            0 if stage.schedule.layers() == 1 => product.beta,
+            _ => f64::from(index > 0).into(),
+        };
+        let (a, c) =
+            (stage.cut(0, a, rows.clone(), 0..width), sum.cells([rows, 0..shape[1]], product.scalar.size()));
+        let gemm = LocalGemm {
+            scalar: product.scalar,
+            alpha: product.alpha,
+            a: (a, product.ops[0]),
+            b: (b, product.ops[1]),
+            beta,
+            c,
+        };
+        let is_long = super::schedule::product(shape) >= self.comm.limits().turn;
+        let turn = match self.comm.engine().setup().turns.as_ref().filter(|_| is_long) {
+            Some(turns) => Some(progress::until(|| turns.take()).await),
+            None => None,
+        };
+        let started = Instant::now();
+        queue.local_gemm(&gemm)?;
+        let event = queue.record()?;
+        self.queued.put(Some((started, event.clone(), shape)));
+        if turn.is_some() {
+            reach(&event).await?;
+        }
+        Ok(event)
+    }
+
+    /// Reports the GEMMs as they end.
+    async fn watch(&self) -> Result<()> {
+        let work = |shape: [usize; 3]| shape.iter().map(|&len| len as f64).product::<f64>();
+        let all = self.blocks().map(|block| {
+            work([block.shape()[0], block.shape()[1], block.panels.iter().map(|panel| panel.width).sum()])
+        });
+        let (all, mut done, track) = (all.sum::<f64>().max(1.0), 0.0, self.comm.track("multiply"));
+        while let Some((started, event, shape @ [m, n, k])) = self.queued.take().await {
+            reach(&event).await?;
+            done += work(shape);
+            track.ended(started, || format!("{m}x{n}x{k}"));
+            self.comm.monitor().progress("multiplying", done / all);
+        }
+        Ok(())
+    }
+
+    async fn deliver(&self, inbox: Region<'a>, piece: usize) -> Result<()> {
+        let (mut delivery, ring) = (Delivery::new(self.comm, inbox, piece)?, &self.rings[2]);
+        let mut ahead = self.blocks().zip(ring.iter().cycle());
+        let mut sums = VecDeque::new();
+        for block in self.blocks() {
+            for (next, &memory) in ahead.by_ref().take(ring.len() - sums.len()) {
+                sums.push_back(delivery.ready(&next, memory).await?);
+                self.readied.put(sums[sums.len() - 1]);
+            }
+            let sum = sums.pop_front().expect("this block has been readied");
+            for strip in block.tail().1 {
+                reach(&self.finished.take().await).await?;
+                delivery.bring(&block, sum, strip).await?;
+            }
+            self.stages_done.set(self.stages_done.get() + usize::from(block.ends_stage));
+        }
+        Ok(())
     }
 }

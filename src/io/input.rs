@@ -7,10 +7,11 @@ use hdf5::types::{FixedAscii, VarLenAscii, VarLenUnicode};
 use hdf5::{Dataset, Datatype, File, Group, LinkType, OpenMode};
 use serde::{Deserialize, Serialize};
 
+use super::Leash;
 use super::cell::{Cell, Number, convert, transpose};
 use super::raw::{self, Buffer, Stored};
-use super::selection::pieces;
-use super::transfer::Target;
+use super::selection::{Stripes, pieces};
+use super::transfer::{Move, Target};
 use crate::comm::Comm;
 use crate::device::Staging;
 use crate::error::{Result, ensure, error};
@@ -103,8 +104,8 @@ impl Input {
     }
 
     /// Fills `tile`, whose elements are `cell`: a scalar, or what [`exact`](Self::exact) gave.
-    /// Every rank must call it.
-    pub fn read(&self, tile: &Tile<'_>, cell: Cell) -> Result<()> {
+    /// Every rank must call it, unless it is on an errand's `leash`.
+    pub fn read(&self, tile: &Tile<'_>, cell: Cell, leash: Option<&Leash>) -> Result<()> {
         if self.shape().contains(&0) {
             return Ok(());
         }
@@ -120,8 +121,8 @@ impl Input {
         };
         let memory_type =
             own.map(|own| raw::datatype(own, &self.facts.stored.parts)).transpose().map_err(failed);
-        let (memory_type, mut staging) =
-            comm.agree_on("read", memory_type.and_then(|kind| Ok((kind, Staging::new(comm.device())?))))?;
+        let ready = memory_type.and_then(|kind| Ok((kind, Staging::new(comm.device())?)));
+        let (memory_type, mut staging) = if leash.is_some() { ready } else { comm.agree_on("read", ready) }?;
         let (path, dataset, is_contiguous) = (&self.path, &self.name, self.facts.is_contiguous);
         let target =
             Target { path, dataset, mode: OpenMode::Read, is_contiguous, memory_type, failed: &failed };
@@ -130,7 +131,7 @@ impl Input {
         let stored = if self.is_transposed { tile.layout.transposed() } else { tile.layout.clone() };
         let limit = comm.limits().slab / own_size.max(tile.size);
         let (mut unconverted, mut untransposed, threads) = (Vec::new(), Vec::new(), comm.device().threads());
-        target.run(comm, pieces(&stored, comm.rank(), limit), |[outer, inner], transfer| {
+        let step = |[outer, inner]: &[Stripes; 2], transfer: Move<'_>| {
             let count = outer.local.len() * inner.local.len();
             let mut read = |bytes: &mut [u8]| {
                 let Some((own, scalar)) = conversion else { return transfer(Buffer::Into(bytes)) };
@@ -148,7 +149,11 @@ impl Input {
                 threads.install(|| transpose(slab, bytes, shape, tile.size));
                 Ok(())
             })
-        })
+        };
+        match leash {
+            Some(leash) => target.read_alone(leash, pieces(&stored, comm.rank(), limit), step),
+            None => target.run(comm, &stored, limit, step),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! HDF5 to and from distributed arrays. Each rank reads and writes its own part, a slab at a time.
 
 mod cell;
+mod errand;
 mod input;
 mod output;
 mod raw;
@@ -9,6 +10,7 @@ mod transfer;
 mod watchdog;
 
 pub(crate) use cell::{Cell, Number, convert};
+pub(crate) use errand::{Errand, Leash};
 pub(crate) use input::{Input, Order, files_behind};
 pub(crate) use output::{Attribute, Output, Slot};
 

@@ -1,23 +1,25 @@
 //! The output file. It is written under a temporary name, and takes its own only when it is whole.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::Metadata;
 use std::hash::{BuildHasher, RandomState};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use hdf5::dataset::{AllocTime, FillTime};
 use hdf5::types::VarLenUnicode;
 use hdf5::{Datatype, File, Location, OpenMode};
 
+use super::Errand;
 use super::cell::Cell;
 use super::raw::{self, Buffer};
-use super::selection::pieces;
 use super::transfer::Target;
 use crate::comm::Comm;
 use crate::device::Staging;
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::matrix::Tile;
+use crate::matrix::{OwnedTile, Tile};
 
 const FORMAT_KEY: &str = "rankweave_format";
 const FORMAT: i64 = 1;
@@ -49,6 +51,8 @@ struct Destination {
 pub(crate) struct Output {
     destination: Destination,
     temporary: PathBuf,
+    /// Where in the file each dataset lies that holds its elements just as memory does.
+    offsets: BTreeMap<String, u64>,
     comm: Comm,
 }
 
@@ -77,15 +81,22 @@ impl Output {
             );
             Ok((path, temporary))
         })?;
-        let output = Self { destination: Destination { path, inputs, force }, temporary, comm: comm.clone() };
+        let mut output = Self {
+            destination: Destination { path, inputs, force },
+            temporary,
+            offsets: BTreeMap::new(),
+            comm: comm.clone(),
+        };
         let refused = |why: &dyn fmt::Display| unwritable(ErrorKind::Invalid, output.path(), why);
-        comm.on_first("create the output", || {
-            lay_out(&output.temporary, job, slots).map_err(|cause| refused(&raw::cause(&cause)))?;
+        let offsets = comm.on_first("create the output", || {
+            let offsets =
+                lay_out(&output.temporary, job, slots).map_err(|cause| refused(&raw::cause(&cause)))?;
             let file = std::fs::File::options().write(true).open(&output.temporary);
-            file.and_then(|file| raw::reserve(&file)).map_err(|cause| refused(&cause))
+            file.and_then(|file| raw::reserve(&file)).map_err(|cause| refused(&cause)).map(|()| offsets)
         })?;
         let seen = std::fs::File::open(&output.temporary);
         comm.agree_on("find the output", seen.map_err(|_| refused(&"its folder is not shared with rank 0")))?;
+        output.offsets = offsets;
         Ok(output)
     }
 
@@ -116,15 +127,44 @@ impl Output {
             memory_type,
             failed: &failed,
         };
-        target.run(
-            comm,
-            pieces(&tile.layout, comm.rank(), comm.limits().slab / tile.size),
-            |piece, transfer| {
-                let slab =
-                    tile.region.cells(piece.each_ref().map(|stripes| stripes.local.clone()), tile.size);
-                transfer(Buffer::From(staging.read(slab)?))
-            },
-        )
+        target.run(comm, &tile.layout, comm.limits().slab / tile.size, |piece, transfer| {
+            let slab = tile.region.cells(piece.each_ref().map(|stripes| stripes.local.clone()), tile.size);
+            transfer(Buffer::From(staging.read(slab)?))
+        })
+    }
+
+    /// Starts to fill a dataset while the ranks go on, unless it needs HDF5 or MPI-IO, which they cannot leave to a
+    /// thread: to convert its elements, or to join short runs. All ranks decide alike.
+    pub fn write_behind(&self, slot: &Slot, tile: &Arc<OwnedTile>) -> Option<Errand> {
+        const LEAST_RUN: usize = 4096;
+        let (size, columns) = (slot.cell.size(), tile.layout.axis(1));
+        let has_long_runs =
+            columns.procs() == 1 || columns.is_in_order() && columns.max_local_len() * size >= LEAST_RUN;
+        let start = *self.offsets.get(&slot.name).filter(|_| has_long_runs)?;
+        let (temporary, path, tile) = (self.temporary.clone(), self.path().to_owned(), tile.clone());
+        Some(Errand::start(&self.comm, "write behind", slot.name.clone(), move |leash| {
+            let failed = |cause: std::io::Error| unwritable(ErrorKind::Io, &path, &cause);
+            let (file, tile) = (
+                std::fs::File::options().write(true).open(temporary).map_err(failed)?,
+                OwnedTile::borrow(&tile),
+            );
+            let (at, width) = (tile.layout.coords(tile.comm.rank()), tile.layout.shape()[1]);
+            tile.read_slabs(|[rows, cols], mut bytes| {
+                leash.check()?;
+                let first = tile.layout.axis(1).global(at[1], cols.start);
+                for run in tile.layout.axis(0).runs(at[0], rows) {
+                    // Whole rows follow each other in the file.
+                    let together = if cols.len() == width { run.len() } else { 1 };
+                    for row in run.step_by(together) {
+                        let part;
+                        (part, bytes) = bytes.split_at(together * cols.len() * size);
+                        file.write_all_at(part, start + ((row * width + first) * size) as u64)
+                            .map_err(failed)?;
+                    }
+                }
+                Ok(())
+            })
+        }))
     }
 
     /// Gives each named dataset its attributes, and the file its name. Every rank must call it.
@@ -221,8 +261,8 @@ fn usual_type(cell: Cell) -> hdf5::Result<Option<Datatype>> {
 }
 
 /// Every dataset gets its place at once, so that writing it changes nothing else in the file.
-fn lay_out(path: &Path, job: &str, slots: &[&Slot]) -> hdf5::Result<()> {
-    let file = raw::open(path, OpenMode::CreateExcl)?;
+fn lay_out(path: &Path, job: &str, slots: &[&Slot]) -> hdf5::Result<BTreeMap<String, u64>> {
+    let (file, mut offsets) = (raw::open(path, OpenMode::CreateExcl)?, BTreeMap::new());
     file.new_attr::<i64>().create(FORMAT_KEY)?.write_scalar(&FORMAT)?;
     annotate(&file, "rankweave_version", &Attribute::Text(env!("CARGO_PKG_VERSION").into()))?;
     annotate(&file, "job", &Attribute::Text(job.into()))?;
@@ -233,9 +273,10 @@ fn lay_out(path: &Path, job: &str, slots: &[&Slot]) -> hdf5::Result<()> {
             .no_chunk()
             .alloc_time(Some(AllocTime::Early))
             .fill_time(FillTime::Never);
-        builder.empty_as(datatype).shape(&slot.dims[..]).create(&*slot.name)?;
+        let offset = builder.empty_as(datatype).shape(&slot.dims[..]).create(&*slot.name)?.offset();
+        offsets.extend(offset.filter(|_| slot.datatype.is_none()).map(|offset| (slot.name.clone(), offset)));
     }
-    close(file)
+    close(file).map(|()| offsets)
 }
 
 fn close(file: File) -> hdf5::Result<()> {

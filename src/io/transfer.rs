@@ -8,10 +8,11 @@ use std::path::Path;
 use hdf5::{Dataset, Datatype, File, OpenMode, PropertyList};
 
 use super::raw::{self, Buffer};
-use super::selection::Stripes;
-use super::watchdog;
+use super::selection::{Stripes, pieces};
+use super::{Leash, watchdog};
 use crate::comm::{Ballot, Comm};
 use crate::error::{Error, Result};
+use crate::layout::Layout;
 
 use crate::transport::progress;
 
@@ -40,13 +41,24 @@ pub(super) struct Open {
 pub(super) type Move<'a> = &'a mut dyn FnMut(Buffer<'_>) -> Result<()>;
 
 impl Target<'_> {
-    /// Calls `step` with each piece, and the function that moves it. Every rank must call it.
+    /// Calls `step` with each piece of this rank's tile, of at most `limit` elements, and with the function that
+    /// moves it. Every rank must call it.
     pub fn run(
         &self,
         comm: &Comm,
-        mut pieces: impl Iterator<Item = [Stripes; 2]>,
+        layout: &Layout,
+        limit: usize,
         mut step: impl FnMut(&[Stripes; 2], Move<'_>) -> Result<()>,
     ) -> Result<()> {
+        let (doing, all, mut done) = (
+            if self.mode == OpenMode::Read { "reading" } else { "writing" },
+            layout.tile_shape(comm.rank()),
+            0,
+        );
+        let mut pieces = pieces(layout, comm.rank(), limit).inspect(|[rows, cols]| {
+            comm.monitor().progress(doing, done as f64 / (all[0] * all[1]) as f64);
+            done += rows.local.len() * cols.local.len();
+        });
         if self.is_contiguous && comm.size() > 1 && raw::can_open_together(self.path) {
             comm.barrier()?;
             let opened = self.together(comm, true, || {
@@ -81,6 +93,24 @@ impl Target<'_> {
                 &mut step,
             )?;
             comm.agree_on("close a file", open?.map_or(Ok(()), |open| self.close(comm, open)))
+        })
+    }
+
+    /// As [`run`](Self::run) for reading, by this rank alone and with no MPI call.
+    pub fn read_alone(
+        &self,
+        leash: &Leash,
+        mut pieces: impl Iterator<Item = [Stripes; 2]>,
+        mut step: impl FnMut(&[Stripes; 2], Move<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let open =
+            raw::open(self.path, self.mode).and_then(|file| self.open_in(file, None)).map_err(self.failed)?;
+        pieces.try_for_each(|piece| {
+            leash.check()?;
+            step(&piece, &mut |buffer| {
+                raw::transfer(&open.dataset, None, &open.memory_type, Some(&piece), buffer)
+                    .map_err(self.failed)
+            })
         })
     }
 

@@ -1,5 +1,6 @@
 //! Jobs: from TOML to steps to a report and an HDF5 file.
 
+mod agenda;
 mod alltoallv;
 mod collective;
 mod gemm;
@@ -14,6 +15,8 @@ mod tree;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use agenda::{Agenda, Target};
+pub use agenda::{Forecast, StepForecast};
 pub use report::StepReport;
 pub use run::Run;
 pub use settings::Overrides;
@@ -22,7 +25,7 @@ use step::Step;
 use tree::{Node, Place};
 
 use crate::comm::{Comm, LibraryInfo, Options};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 type Parse = fn(&Node) -> Result<Box<dyn Step>>;
 
@@ -96,6 +99,18 @@ impl Job {
         Run::start(self, comm)
     }
 
+    /// Checks the job against its files, and says what it would do, without computing or writing anything.
+    ///
+    /// With `ranks`, it is for so many ranks, each with a device like this rank's or as the job asks. The routing of an
+    /// exchange is then taken to be even. Every rank must call it.
+    pub fn forecast(&self, comm: &Comm, ranks: Option<usize>) -> Result<Forecast> {
+        let mut target = Target::of(comm)?;
+        if let Some(ranks) = ranks {
+            target = target.imagined(self, comm, ranks).map_err(Error::agreed)?;
+        }
+        Ok(Agenda::new(self, comm, &target)?.forecast(self, &target))
+    }
+
     /// Starts the job, runs every step and finishes it.
     pub fn run(&self, comm: &Comm) -> Result<Vec<StepReport>> {
         let mut run = self.start(comm)?;
@@ -106,6 +121,21 @@ impl Job {
     /// The library that jobs read and write their files with.
     pub fn library() -> LibraryInfo {
         crate::io::library()
+    }
+
+    /// Names the step, and its line unless the failure has a line of its own.
+    fn blame(&self, index: usize, failure: Error) -> Error {
+        let Entry { op, place, step } = &self.steps[index];
+        let mut places =
+            step.sources().into_iter().map(|source| &source.place).chain(step.plan().map(|plan| &plan.place));
+        let has_place = places.any(|place| failure.to_string().starts_with(&place.to_string()));
+        let failure = if has_place { failure } else { failure.within(place) };
+        failure.within(format_args!("step {} ({op})", index + 1))
+    }
+
+    /// Where the results go.
+    pub fn output(&self) -> &Path {
+        &self.output
     }
 
     /// Every file that the job reads.

@@ -24,9 +24,9 @@ impl PlanFile {
     }
 
     /// Reads and checks the plan, and lets `check` refuse it. Every rank must call it.
-    pub fn load(&self, comm: &Comm, check: impl FnOnce(&Plan) -> Result<()>) -> Result<Plan> {
+    pub fn load(&self, comm: &Comm, ranks: usize, check: impl FnOnce(&Plan) -> Result<()>) -> Result<Plan> {
         let plan = Plan::load(&self.path).and_then(|plan| {
-            let plan = plan.for_ranks(comm.size())?.bind(self.bindings.iter().cloned())?;
+            let plan = plan.for_ranks(ranks)?.bind(self.bindings.iter().cloned())?;
             check(&plan).map(|()| plan)
         });
         let call = plan.as_ref().map_or(String::new(), Plan::label);

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Serialize, Serializer};
 
 use crate::device::Backend;
+use crate::gemm::GemmSchedule;
 use crate::io::Attribute;
 use crate::transport::Route;
 
@@ -33,18 +34,26 @@ pub struct StepReport {
     pub routes: Vec<Route>,
     /// The name of the plan that it was given, or of the built-in algorithm that was picked for it.
     pub plan: Option<String>,
-    /// Seconds to read or generate the inputs, and to bring them to the device.
+    /// How it multiplied, if it did.
+    pub schedule: Option<GemmSchedule>,
+    /// Seconds to read or generate the inputs, as far as that was not done during the step before.
     pub read_seconds: f64,
     /// Seconds to multiply or exchange.
     pub compute_seconds: f64,
     /// Seconds to check the result.
     pub verify_seconds: f64,
-    /// Seconds to write the result.
+    /// Seconds that it waited for results to be written: its own, and that of the step before.
     pub write_seconds: f64,
     /// The work over `compute_seconds`, for all ranks together.
     pub rate: f64,
     /// `"GFLOP/s"` or `"GB/s"`.
     pub rate_unit: &'static str,
+    /// For a product: the GB/s between ranks over `compute_seconds`, for all together.
+    pub network_bandwidth: f64,
+    /// The same between the hosts and their devices.
+    pub link_bandwidth: f64,
+    /// For a product: what the GPUs used during `compute_seconds`, where NVML can tell.
+    pub energy_joules: Option<f64>,
     /// What the check found, unless it was turned off. An exchange is exact, so it has 0.
     pub residual: Option<f64>,
 }
@@ -53,7 +62,7 @@ fn as_map<S: Serializer>(inputs: &[(&str, Vec<usize>)], serializer: S) -> Result
     serializer.collect_map(inputs.iter().map(|(key, dims)| (key, dims)))
 }
 
-fn joined<T: ToString>(items: &[T], separator: &str) -> String {
+pub(super) fn joined<T: ToString>(items: &[T], separator: &str) -> String {
     items.iter().map(T::to_string).collect::<Vec<_>>().join(separator)
 }
 
@@ -70,6 +79,10 @@ impl StepReport {
             ("rate_unit", Attribute::Text(self.rate_unit.into())),
         ];
         all.extend(self.plan.clone().map(|plan| ("plan", Attribute::Text(plan))));
+        all.extend(
+            self.schedule.as_ref().map(|schedule| ("schedule", Attribute::Text(schedule.to_string()))),
+        );
+        all.extend(self.energy_joules.map(|joules| ("energy_joules", Attribute::Real(joules))));
         all.extend(self.residual.map(|residual| ("residual", Attribute::Real(residual))));
         all
     }
@@ -93,6 +106,18 @@ impl fmt::Display for StepReport {
             joined(&self.routes, "+"),
             self.plan.as_ref().map_or(String::new(), |plan| format!(", plan {plan}"))
         )?;
+        if let Some(schedule) = &self.schedule {
+            writeln!(f, "  schedule: {schedule}")?;
+            write!(f, "  bandwidth {:.1} GB/s between ranks", self.network_bandwidth)?;
+            if schedule.transfer.is_some() {
+                write!(f, ", {:.1} GB/s to and from the devices", self.link_bandwidth)?;
+            }
+            writeln!(
+                f,
+                "{}",
+                self.energy_joules.map_or(String::new(), |joules| format!(", energy {joules:.1} J"))
+            )?;
+        }
         let Self {
             read_seconds: read,
             compute_seconds: compute,

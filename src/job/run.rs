@@ -1,18 +1,16 @@
 //! A job that is under way.
 
 use std::fmt;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
 
-use rustc_hash::FxHashMap;
-
 use super::Job;
+use super::agenda::{Agenda, Target};
 use super::report::StepReport;
-use super::source::{Origin, Promises, Results};
-use super::step::{Prepared, timed, total};
+use super::source::Results;
+use super::step::{Phase, timed};
 use crate::comm::Comm;
-use crate::error::{Error, Result, bytes, error};
-use crate::io::Output;
+use crate::error::{Error, Result};
+use crate::io::{Errand, Output};
 use crate::transport::Route;
 
 /// A [`Job`] that has been checked, to be run a step at a time. Every rank must make the same calls.
@@ -20,9 +18,9 @@ use crate::transport::Route;
 /// Dropping it before [`finish`](Self::finish) leaves no file behind, and an earlier output intact.
 pub struct Run<'a> {
     job: &'a Job,
-    steps: Vec<Box<dyn Prepared>>,
-    /// The last step that uses each result.
-    last_use: FxHashMap<&'a str, usize>,
+    agenda: Agenda<'a>,
+    /// The writing of the latest result, if that goes on during the next step.
+    writing: Option<Errand>,
     results: Results,
     reports: Vec<StepReport>,
     failure: Option<Error>,
@@ -32,72 +30,33 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub(super) fn start(job: &'a Job, comm: &Comm) -> Result<Self> {
-        let fingerprint =
-            BuildHasherDefault::<DefaultHasher>::new().hash_one((&job.text, &job.overrides.settings));
-        comm.agree_on(&format!("the job with checksum {fingerprint:016x}"), Ok(()))?;
-        let mut last_use = FxHashMap::default();
-        for (index, entry) in job.steps.iter().enumerate() {
-            for source in entry.step.sources() {
-                if let Origin::Result(name) = &source.origin {
-                    last_use.insert(&**name, index);
-                }
-            }
-        }
-        let available = comm
-            .share("count memory", Ok(Some(comm.device().available_memory())))?
-            .into_iter()
-            .min()
-            .unwrap_or(0);
-        let (mut steps, mut promises, mut slots) = (Vec::new(), Promises::default(), Vec::new());
-        // The bytes of results that are being kept, and those that each step is the last to use.
-        let (mut kept, mut released) = (0, vec![0; job.steps.len()]);
-        for (index, entry) in job.steps.iter().enumerate() {
-            let step = entry.step.prepare(comm, &promises).map_err(|failure| blame(job, index, failure))?;
-            let needed = total([kept, step.memory()]);
-            if needed > available {
-                let refusal = error!(
-                    OutOfMemory,
-                    "a rank needs {} ({needed} bytes) of device memory, and {} ({available} bytes) is available; use more ranks or devices",
-                    bytes(needed),
-                    bytes(available)
-                );
-                return Err(blame(job, index, refusal.agreed()));
-            }
-            for promise in step.promises() {
-                if let Some(&last) = last_use.get(&*promise.slot.name).filter(|&&last| last > index) {
-                    kept += promise.bytes();
-                    released[last] += promise.bytes();
-                }
-                slots.push(promise.slot.clone());
-                promises.insert(promise.slot.name.clone(), promise);
-            }
-            kept -= released[index];
-            steps.push(step);
-        }
+        let agenda = Agenda::new(job, comm, &Target::of(comm)?)?;
+        let slots: Vec<_> =
+            agenda.items.iter().flat_map(|item| item.step.promises()).map(|promise| promise.slot).collect();
         let slots: Vec<_> = slots.iter().map(|slot| &**slot).collect();
         let inputs = if comm.rank() == 0 { job.inputs() } else { Vec::new() };
         let output = Output::create(comm, &job.output, inputs, job.overrides.force, &job.text, &slots)?;
         let (results, reports) = (Results::default(), Vec::new());
-        Ok(Self { job, steps, last_use, results, reports, failure: None, output, comm: comm.clone() })
+        Ok(Self { job, agenda, writing: None, results, reports, failure: None, output, comm: comm.clone() })
     }
 
-    /// Runs the next step and writes its result. Returns `None` when there is no next step.
+    /// Runs the next step and writes its result, which may go on during the step after. Returns `None` when there is no next step.
     pub fn step(&mut self) -> Result<Option<StepReport>> {
         let index = self.reports.len();
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
-        } else if index == self.steps.len() {
+        } else if index == self.agenda.items.len() {
             return Ok(None);
         }
-        let report = self
-            .run(index)
-            .map_err(|failure| self.failure.insert(blame(self.job, index, failure)).clone())?;
+        let report =
+            self.run(index).map_err(|failure| self.failure.insert(self.job.blame(index, failure)).clone())?;
         self.reports.push(report.clone());
         Ok(Some(report))
     }
 
     fn run(&mut self, index: usize) -> Result<StepReport> {
-        let (comm, step, entry) = (&self.comm, &self.steps[index], &self.job.steps[index]);
+        let (comm, item, entry) = (&self.comm, &self.agenda.items[index], &self.job.steps[index]);
+        let (step, next) = (&item.step, self.agenda.items.get(index + 1));
         let promises = step.promises();
         let main = &promises[0].slot;
         log::info!("step {}: {} -> {}", index + 1, entry.op, main.name);
@@ -116,12 +75,24 @@ impl<'a> Run<'a> {
             },
             ..StepReport::default()
         };
-        let tiles = step.run(comm, &self.results, &mut report)?;
-        for (promise, tile) in promises.iter().zip(tiles) {
-            timed(comm, &mut report.write_seconds, || self.output.write(&promise.slot, &tile.borrow()))?;
-            self.results.insert(promise.slot.name.clone(), tile);
+        if item.is_tight {
+            comm.device().trim();
         }
-        self.results.retain(|name, _| self.last_use.get(&**name).is_some_and(|&last| last > index));
+        let loaded = || next.filter(|_| item.overlaps).map_or(Ok(()), |next| next.step.load_ahead(comm));
+        let tiles = step.run(comm, &self.results, &mut report, &loaded)?;
+        timed(comm, &mut report, Phase::Write, || {
+            self.writing.take().map_or(Ok(()), |earlier| earlier.finish(comm))?;
+            for (nth, (promise, tile)) in promises.iter().zip(&tiles).enumerate() {
+                let can_wait = nth == 0 && next.is_some_and(|next| next.overlaps);
+                match can_wait.then(|| self.output.write_behind(&promise.slot, tile)).flatten() {
+                    Some(errand) => self.writing = Some(errand),
+                    None => self.output.write(&promise.slot, &tile.borrow())?,
+                }
+            }
+            Ok(())
+        })?;
+        self.results.extend(promises.iter().map(|promise| promise.slot.name.clone()).zip(tiles));
+        self.results.retain(|name, _| self.agenda.last_use.get(&**name).is_some_and(|&last| last > index));
         Ok(report)
     }
 
@@ -132,22 +103,8 @@ impl<'a> Run<'a> {
     }
 }
 
-/// Names the step, and its line unless the failure has a line of its own.
-fn blame(job: &Job, index: usize, failure: Error) -> Error {
-    let entry = &job.steps[index];
-    let mut places = entry
-        .step
-        .sources()
-        .into_iter()
-        .map(|source| &source.place)
-        .chain(entry.step.plan().map(|plan| &plan.place));
-    let has_place = places.any(|place| failure.to_string().starts_with(&place.to_string()));
-    let failure = if has_place { failure } else { failure.within(&entry.place) };
-    failure.within(format_args!("step {} ({})", index + 1, entry.op))
-}
-
 impl fmt::Debug for Run<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Run({} of {} steps done)", self.reports.len(), self.steps.len())
+        write!(f, "Run({} of {} steps done)", self.reports.len(), self.agenda.items.len())
     }
 }

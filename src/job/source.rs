@@ -6,14 +6,16 @@ use hdf5::Datatype;
 use num_complex::Complex64;
 use rustc_hash::FxHashMap;
 
+use super::step::Footprint;
 use super::tree::{Node, Place, Value, nearest};
 use crate::comm::Comm;
-use crate::device::Staging;
+use crate::device::{Space, Staging};
 use crate::element::{Scalar, ScalarType, uniform, with_scalar};
 use crate::error::{Result, error};
-use crate::io::{Cell, Input, Number, Order, Slot, convert};
+use crate::io::{Cell, Errand, Input, Number, Order, Slot, convert};
 use crate::layout::{Grid, Layout};
 use crate::matrix::{OwnedTile, Tile, redistribute};
+use std::sync::Arc;
 
 /// A source as the job names it.
 #[derive(Clone, Debug)]
@@ -96,10 +98,15 @@ pub(super) struct Promise {
     pub slot: std::rc::Rc<Slot>,
     /// Its layout, or a guess where that depends on data that has yet to be computed.
     pub layout: Layout,
+    pub on_host: bool,
 }
 
 impl Promise {
-    /// The device memory that it takes on a rank.
+    pub fn footprint(&self) -> Footprint {
+        Footprint::of(self.bytes(), self.on_host)
+    }
+
+    /// The memory that it takes on a rank.
     pub fn bytes(&self) -> usize {
         self.layout.max_tile_bytes(self.slot.cell.size())
     }
@@ -107,8 +114,11 @@ impl Promise {
 
 pub(super) type Promises = FxHashMap<String, Promise>;
 
-/// The results that later steps will use, in device memory.
-pub(super) type Results = FxHashMap<String, OwnedTile>;
+/// The results that later steps will use.
+pub(super) type Results = FxHashMap<String, Arc<OwnedTile>>;
+
+/// A tile, and the errand that is filling it.
+pub(super) type Loading = (Errand, Arc<OwnedTile>);
 
 /// A source that has been found. One of one dimension counts as a column.
 #[derive(Clone)]
@@ -116,21 +126,6 @@ pub(super) enum Array {
     File(Input),
     Random { dims: Vec<usize>, seed: u64 },
     Result(Promise),
-}
-
-/// A tile that a step has made for itself, or an earlier result as it lies.
-pub(super) enum Loaded<'a> {
-    Own(OwnedTile),
-    Shared(&'a OwnedTile),
-}
-
-impl Loaded<'_> {
-    pub fn tile(&self) -> Tile<'_> {
-        match self {
-            Self::Own(tile) => tile.borrow(),
-            Self::Shared(tile) => tile.borrow(),
-        }
-    }
 }
 
 impl Array {
@@ -182,64 +177,88 @@ impl Array {
         }
     }
 
-    /// The array as `cell`s: an earlier result as it lies, and anything else in `layout`.
-    pub fn borrow<'a>(
-        &self,
-        comm: &Comm,
-        results: &'a Results,
-        layout: &Layout,
-        cell: Cell,
-    ) -> Result<Loaded<'a>> {
-        match self.ready_as(cell) {
-            Some(promise) => Ok(Loaded::Shared(&results[&promise.slot.name])),
-            None => self.load(comm, results, layout, cell).map(Loaded::Own),
-        }
+    /// A blank tile. Every rank must call it.
+    pub fn allocate(comm: &Comm, layout: &Layout, cell: Cell, on_host: bool) -> Result<OwnedTile> {
+        comm.agree_on(
+            "allocate",
+            OwnedTile::new(comm, layout, cell.size(), if on_host { Space::Host } else { Space::Device }),
+        )
     }
 
     /// A new copy in `layout`. `cell` is a scalar, or what [`exact`](Self::exact) gave. Every rank
     /// must call it.
-    pub fn load(&self, comm: &Comm, results: &Results, layout: &Layout, cell: Cell) -> Result<OwnedTile> {
-        let filled = |fill: &dyn Fn(&Tile<'_>) -> Result<()>| {
-            let tile = comm.agree_on("allocate", OwnedTile::new(comm, layout, cell.size()))?;
-            let outcome = fill(&tile.borrow());
-            // A failure that is not agreed came from waiting, and another vote would wait as long.
-            if matches!(self, Self::File(_)) { outcome } else { comm.agree_on("load", outcome) }
-                .map(|()| tile)
-        };
+    pub fn load(
+        &self,
+        comm: &Comm,
+        results: &Results,
+        layout: &Layout,
+        cell: Cell,
+        on_host: bool,
+    ) -> Result<OwnedTile> {
+        let loaded = Self::allocate(comm, layout, cell, on_host)?;
+        let tile = loaded.borrow();
         match (self, cell) {
-            (Self::File(input), _) => filled(&|tile| input.read(tile, cell)),
-            (Self::Random { seed, .. }, Cell::Number(Number::Scalar(scalar))) => {
-                filled(&|tile| with_scalar!(scalar, T => fill_random::<T>(tile, *seed)))
+            (Self::File(input), _) => input.read(&tile, cell, None),
+            (Self::Random { seed, .. }, _) => comm.agree_on("load", fill_random(&tile, cell, *seed)),
+            (Self::Result(Promise { slot, .. }), Cell::Number(Number::Scalar(scalar)))
+                if slot.cell != cell =>
+            {
+                let (moved, number) = (
+                    Self::allocate(comm, layout, slot.cell, true)?,
+                    self.number()?.expect("a result is not random"),
+                );
+                redistribute(&results[&slot.name].borrow(), &moved.borrow(), false)?;
+                comm.agree_on("load", convert_tile((number, &moved.borrow()), (scalar, &tile)))
             }
-            (Self::Random { .. }, _) => unreachable!("random data is loaded as a scalar"),
             (Self::Result(Promise { slot, .. }), _) => {
-                let moved = redistribute(&results[&slot.name].borrow(), layout)?;
-                match (slot.cell, cell) {
-                    (Cell::Number(number), Cell::Number(Number::Scalar(scalar))) if slot.cell != cell => {
-                        filled(&|tile| convert_tile((number, &moved.borrow()), (scalar, tile)))
-                    }
-                    _ => Ok(moved),
-                }
+                redistribute(&results[&slot.name].borrow(), &tile, false)
             }
-        }
+        }?;
+        drop(tile);
+        Ok(loaded)
     }
 
-    /// The device memory that [`load`](Self::load) takes on a rank besides its result.
+    /// Starts a [`load`](Self::load) that goes on while the ranks compute, unless it needs their part. Every rank
+    /// must call it.
+    pub fn load_ahead(
+        &self,
+        comm: &Comm,
+        layout: &Layout,
+        cell: Cell,
+        on_host: bool,
+    ) -> Result<Option<Loading>> {
+        let (input, seed, name) = match self {
+            Self::File(input) => (Some(input.clone()), 0, input.to_string()),
+            Self::Random { seed, .. } => (None, *seed, "random".into()),
+            Self::Result(_) => return Ok(None),
+        };
+        let tile = Arc::new(Self::allocate(comm, layout, cell, on_host)?);
+        let own = tile.clone();
+        let errand = Errand::start(comm, "read ahead", name, move |leash| match input {
+            Some(input) => input.read(&own.borrow(), cell, Some(leash)),
+            None => fill_random(&own.borrow(), cell, seed),
+        });
+        Ok(Some((errand, tile)))
+    }
+
+    /// The host memory that [`load`](Self::load) takes on a rank besides its result.
     pub fn scratch(&self, layout: &Layout, cell: Cell) -> usize {
-        let Self::Result(Promise { slot, layout: own }) = self else { return 0 };
+        let Self::Result(Promise { slot, layout: own, .. }) = self else { return 0 };
         let unconverted = if slot.cell == cell { 0 } else { layout.max_tile_bytes(slot.cell.size()) };
         unconverted.saturating_add(crate::matrix::redistribution_scratch(own, layout, slot.cell.size()))
     }
 }
 
 /// Each part of each element is uniform in [-1, 1), and depends on the seed and its position alone.
-fn fill_random<T: Scalar>(tile: &Tile<'_>, seed: u64) -> Result<()> {
-    let cols = tile.layout.shape()[1];
-    tile.fill(|i, j| {
+fn fill_random(tile: &Tile<'_>, cell: Cell, seed: u64) -> Result<()> {
+    let (Cell::Number(Number::Scalar(scalar)), cols) = (cell, tile.layout.shape()[1]) else {
+        unreachable!("random data is loaded as a scalar")
+    };
+    with_scalar!(scalar, T => tile.fill(|i, j| {
         let index = 2 * (i * cols + j) as u64;
         let im = if T::TYPE.is_complex() { uniform(seed, index + 1) } else { 0.0 };
         T::narrow(Complex64::new(uniform(seed, index), im))
-    })
+    }))
 }
 
 fn convert_tile((number, from): (Number, &Tile<'_>), (scalar, to): (ScalarType, &Tile<'_>)) -> Result<()> {

@@ -1,6 +1,7 @@
 //! What every kind of step provides.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::plan::PlanFile;
@@ -8,6 +9,7 @@ use super::report::StepReport;
 use super::source::{Promise, Promises, Results, Source};
 use crate::comm::Comm;
 use crate::error::Result;
+use crate::gemm::{GemmSchedule, Machine};
 use crate::matrix::OwnedTile;
 
 /// A step as the job states it.
@@ -22,7 +24,41 @@ pub(super) trait Step: fmt::Debug + Send + Sync {
     fn results(&self) -> Vec<String>;
 
     /// Checks all that can be checked before any step has run. Every rank must call it.
-    fn prepare(&self, comm: &Comm, earlier: &Promises) -> Result<Box<dyn Prepared>>;
+    fn prepare(&self, setting: &Setting<'_>) -> Result<Box<dyn Prepared>>;
+}
+
+/// What a step is prepared for.
+#[derive(Clone, Copy)]
+pub(super) struct Setting<'a> {
+    pub comm: &'a Comm,
+    /// In a forecast, it may have other ranks than the communicator. The step is then never run.
+    pub machine: &'a Machine,
+    pub earlier: &'a Promises,
+    /// The device memory that the earlier results leave a rank.
+    pub available: usize,
+    pub is_used_later: bool,
+}
+
+/// Bytes on the rank that needs most.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Footprint {
+    pub device: usize,
+    pub host: usize,
+}
+
+impl Footprint {
+    pub fn of(bytes: usize, on_host: bool) -> Self {
+        if on_host { Self { device: 0, host: bytes } } else { Self { device: bytes, host: 0 } }
+    }
+}
+
+impl std::iter::Sum for Footprint {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |all, part| Self {
+            device: total([all.device, part.device]),
+            host: total([all.host, part.host]),
+        })
+    }
 }
 
 /// A step whose sources have been found and fit together.
@@ -30,19 +66,57 @@ pub(super) trait Prepared {
     /// Its results, in the order of [`Step::results`].
     fn promises(&self) -> Vec<Promise>;
 
-    /// The device memory that a rank needs at least, besides the results of earlier steps.
-    fn memory(&self) -> usize;
+    /// The memory that a rank needs, besides the results of earlier steps and a slab of a file.
+    fn memory(&self) -> Footprint;
 
-    /// Reads, computes and verifies. Every rank must call it.
-    fn run(&self, comm: &Comm, results: &Results, report: &mut StepReport) -> Result<Vec<OwnedTile>>;
+    /// The bytes that its ranks send each other at most, and its schedule if it is a product.
+    fn traffic(&self) -> (u64, Option<GemmSchedule>);
+
+    /// If it computes, so that files can be read and written meanwhile: the part of its memory that
+    /// [`load_ahead`](Self::load_ahead) takes.
+    fn loads(&self) -> Option<Footprint> {
+        None
+    }
+
+    /// Starts to load its inputs while an earlier step computes. Every rank must call it.
+    fn load_ahead(&self, _: &Comm) -> Result<()> {
+        Ok(())
+    }
+
+    /// Reads, computes and verifies. If it [`loads`](Self::loads), it calls `loaded` after the reading.
+    /// Every rank must call it.
+    fn run(
+        &self,
+        comm: &Comm,
+        results: &Results,
+        report: &mut StepReport,
+        loaded: &dyn Fn() -> Result<()>,
+    ) -> Result<Vec<Arc<OwnedTile>>>;
 }
 
-/// Does `work`, and adds the time until all ranks have done it to `seconds`.
-pub(super) fn timed<T>(comm: &Comm, seconds: &mut f64, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let start = Instant::now();
+/// A part of a step that the report times.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Phase {
+    Read,
+    Compute,
+    Verify,
+    Write,
+}
+
+/// Does `work`, and adds the time until all ranks have done it to the report.
+pub(super) fn timed<T>(
+    comm: &Comm,
+    report: &mut StepReport,
+    phase: Phase,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let (start, step) = (Instant::now(), report.step);
     let outcome = work()?;
     comm.barrier()?;
-    *seconds += start.elapsed().as_secs_f64();
+    let StepReport { read_seconds, compute_seconds, verify_seconds, write_seconds, .. } = report;
+    *[read_seconds, compute_seconds, verify_seconds, write_seconds][phase as usize] +=
+        start.elapsed().as_secs_f64();
+    comm.monitor().span("job", start, || format!("step {step}: {phase:?}").to_lowercase());
     Ok(outcome)
 }
 

@@ -45,13 +45,26 @@ impl Axis {
         Self { len, procs: lengths.len(), deal: Deal::Ranges { bounds } }
     }
 
-    /// `len` indices over the same processes: in blocks of the same size if these take turns, and
-    /// otherwise in one block each.
-    pub fn resized(&self, len: usize) -> Self {
-        match self.deal {
-            Deal::Cyclic { block, .. } if !self.is_in_order() => Self::cyclic(len, self.procs, block),
-            _ => Self::even(len, self.procs),
-        }
+    /// The same blocks, each with the process that is `by` further on.
+    pub fn rotated(&self, by: usize) -> Self {
+        let Deal::Cyclic { block, skipped } = self.deal else { unreachable!("users have only cyclic axes") };
+        Self { deal: Deal::Cyclic { block, skipped: skipped + by * block }, ..*self }
+    }
+
+    /// Shares each process's indices among `parts` new ones. Also returns, for a new process, the old one and which
+    /// part of it it is. An axis that is in order stays so.
+    pub fn refined(&self, parts: usize) -> (Self, impl Fn(usize) -> [usize; 2] + use<>) {
+        let (procs, is_nested) = (self.procs, parts > 1 && self.is_in_order());
+        let refined = if is_nested {
+            let split = |len: usize| {
+                (0..parts)
+                    .map(move |part| len.saturating_sub(part * len.div_ceil(parts)).min(len.div_ceil(parts)))
+            };
+            Self::ranges(&(0..procs).flat_map(|proc| split(self.local_len(proc))).collect::<Vec<_>>())
+        } else {
+            Self { procs: procs * parts, ..self.clone() }
+        };
+        (refined, move |new| if is_nested { [new / parts, new % parts] } else { [new % procs, new / procs] })
     }
 
     /// Whether each process has one range, and the ranges are in the order of the processes.

@@ -1,12 +1,15 @@
 //! Process grids and the index arithmetic of distributed matrices. Pure: no MPI, no device.
 
 mod axis;
+mod cube;
 mod grid;
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 pub(crate) use axis::Axis;
+pub(crate) use cube::Cube;
 pub use grid::Grid;
 
 use crate::element::Op;
@@ -35,6 +38,8 @@ pub struct Layout {
     axes: [Axis; 2],
     /// Whether ranks are numbered down the grid's columns instead of along its rows.
     by_column: bool,
+    /// Where neither numbering does: the rank that has each number, and the number of each rank.
+    renumbered: Option<Arc<[Vec<usize>; 2]>>,
 }
 
 impl Layout {
@@ -59,7 +64,38 @@ impl Layout {
     }
 
     pub(crate) fn of_axes(rows: Axis, cols: Axis) -> Self {
-        Self { axes: [rows, cols], by_column: false }
+        Self { axes: [rows, cols], by_column: false, renumbered: None }
+    }
+
+    /// With any rank at each place of the grid.
+    pub(crate) fn numbered([rows, cols]: [Axis; 2], rank_at: impl Fn([usize; 2]) -> usize) -> Self {
+        let (plain, width) = (Self::of_axes(rows, cols.clone()), cols.procs());
+        let ranks: Vec<_> =
+            (0..plain.ranks()).map(|number| rank_at([number / width, number % width])).collect();
+        let is_it = |layout: &Self| {
+            ranks
+                .iter()
+                .enumerate()
+                .all(|(number, &rank)| layout.rank_at([number / width, number % width]) == rank)
+        };
+        [plain.clone(), plain.clone().numbered_by_column()].into_iter().find(is_it).unwrap_or_else(|| {
+            let mut numbers = vec![0; ranks.len()];
+            ranks.iter().enumerate().for_each(|(number, &rank)| numbers[rank] = number);
+            Self { renumbered: Some([ranks, numbers].into()), ..plain }
+        })
+    }
+
+    /// The same blocks, with the ranks numbered down the grid's columns.
+    #[must_use]
+    pub fn numbered_by_column(self) -> Self {
+        Self { by_column: true, ..self }
+    }
+
+    /// The same blocks, dealt from this process row and column on, as ScaLAPACK's `RSRC` and `CSRC` say.
+    pub fn starting_at(self, first: [usize; 2]) -> Result<Self> {
+        let ([rows, cols], _) = self.arrangement();
+        ensure!(first[0] < rows && first[1] < cols, "a {rows}x{cols} grid has no process {first:?}");
+        Ok(Self { axes: [0, 1].map(|dim| self.axes[dim].rotated(first[dim])), ..self })
     }
 
     /// Whole rows of `width` elements, dealt as `rows` says.
@@ -71,7 +107,11 @@ impl Layout {
     ///
     /// An operand that GEMM is to transpose needs no redistribution when it is stored this way.
     pub fn transposed(&self) -> Self {
-        Self { axes: [self.axes[1].clone(), self.axes[0].clone()], by_column: !self.by_column }
+        Self {
+            axes: [self.axes[1].clone(), self.axes[0].clone()],
+            by_column: !self.by_column,
+            renumbered: self.renumbered.clone(),
+        }
     }
 
     /// The layout of op(X), given that of X, and the other way round.
@@ -122,12 +162,14 @@ impl Layout {
     /// The process row and column of `rank`.
     pub(crate) fn coords(&self, rank: usize) -> [usize; 2] {
         let [rows, cols] = self.axes.each_ref().map(Axis::procs);
+        let rank = self.renumbered.as_ref().map_or(rank, |tables| tables[1][rank]);
         if self.by_column { [rank % rows, rank / rows] } else { [rank / cols, rank % cols] }
     }
 
     pub(crate) fn rank_at(&self, [row, col]: [usize; 2]) -> usize {
         let [rows, cols] = self.axes.each_ref().map(Axis::procs);
-        if self.by_column { col * rows + row } else { row * cols + col }
+        let number = if self.by_column { col * rows + row } else { row * cols + col };
+        self.renumbered.as_ref().map_or(number, |tables| tables[0][number])
     }
 
     pub(crate) fn arrangement(&self) -> Arrangement {
@@ -137,8 +179,27 @@ impl Layout {
 
     /// Whether both layouts put every element on the same rank.
     pub(crate) fn places_like(&self, other: &Self) -> bool {
-        self.arrangement() == other.arrangement()
+        self.arrangement().0 == other.arrangement().0
+            && (0..self.ranks()).all(|rank| self.coords(rank) == other.coords(rank))
             && (0..2).all(|dim| self.axes[dim].deals_like(&other.axes[dim]))
+    }
+
+    /// The elements that `other` puts on another rank than this does.
+    pub(crate) fn moved_by(&self, other: &Self) -> usize {
+        let shared = [0, 1].map(|dim| {
+            let mut shared = rustc_hash::FxHashMap::<_, usize>::default();
+            self.axes[dim]
+                .overlay(&other.axes[dim])
+                .for_each(|(piece, owners)| *shared.entry(owners).or_default() += piece.len());
+            shared
+        });
+        let kept = (0..self.ranks()).map(|rank| {
+            let (mine, theirs) = (self.coords(rank), other.coords(rank));
+            (0..2)
+                .map(|dim| shared[dim].get(&[mine[dim], theirs[dim]]).copied().unwrap_or(0))
+                .product::<usize>()
+        });
+        self.shape().iter().product::<usize>() - kept.sum::<usize>()
     }
 
     pub(crate) fn max_tile_shape(&self) -> [usize; 2] {
@@ -159,7 +220,7 @@ impl Layout {
             below(ranges[dim].start)..below(ranges[dim].end)
         });
         let axes = [0, 1].map(|dim| self.axes[dim].slice(ranges[dim].clone()));
-        (Self { axes, by_column: self.by_column }, local)
+        (Self { axes, ..self.clone() }, local)
     }
 }
 

@@ -10,16 +10,17 @@ use ndarray::{Array2, ArrayView2, ArrayViewMut2, s};
 
 pub(crate) use redistribute::{redistribute, redistribution_scratch};
 pub(crate) use tile::{OwnedTile, Tile};
+pub(crate) use view::Stored;
 pub use view::{DistView, DistViewMut};
 
 use crate::comm::Comm;
-use crate::device::{View, ViewMut};
+use crate::device::{Space, View, ViewMut};
 use crate::element::Element;
 use crate::error::{Result, ensure};
 use crate::layout::Layout;
 use crate::transport::progress;
 
-/// A matrix of which each rank keeps its tile, on its device.
+/// A matrix of which each rank keeps its tile: on its device, or [in host memory](Self::zeros_on_host).
 ///
 /// Making one is a collective call: every rank passes the same layout, and if one fails all do.
 ///
@@ -42,9 +43,18 @@ pub struct DistMatrix<T> {
 
 impl<T: Element> DistMatrix<T> {
     fn make(comm: &Comm, layout: &Layout, fill: impl FnOnce(Tile<'_>) -> Result<()>) -> Result<Self> {
+        Self::make_in(comm, layout, Space::Device, fill)
+    }
+
+    fn make_in(
+        comm: &Comm,
+        layout: &Layout,
+        space: Space,
+        fill: impl FnOnce(Tile<'_>) -> Result<()>,
+    ) -> Result<Self> {
         const { assert!(size_of::<T>() > 0 && align_of::<T>() <= 16, "unsuitable element type") };
-        let tile =
-            OwnedTile::new(comm, layout, size_of::<T>()).and_then(|tile| fill(tile.borrow()).map(|()| tile));
+        let tile = OwnedTile::new(comm, layout, size_of::<T>(), space)
+            .and_then(|tile| fill(tile.borrow()).map(|()| tile));
         let call = format!("DistMatrix({layout}, {}-byte elements)", size_of::<T>());
         Ok(Self { tile: comm.agree_on(&call, tile)?, element: std::marker::PhantomData })
     }
@@ -52,6 +62,19 @@ impl<T: Element> DistMatrix<T> {
     /// A matrix of zeros.
     pub fn zeros(comm: &Comm, layout: &Layout) -> Result<Self> {
         Self::make(comm, layout, |tile| comm.device().stream()?.scope(|queue| queue.zero(tile.region)))
+    }
+
+    /// A matrix of zeros in host memory, which is pinned if there is a GPU. It does not count as device memory,
+    /// and products stream it at the link's full speed.
+    pub fn zeros_on_host(comm: &Comm, layout: &Layout) -> Result<Self> {
+        Self::make_in(comm, layout, Space::Host, |tile| {
+            comm.device().host_stream()?.scope(|queue| queue.zero(tile.region))
+        })
+    }
+
+    /// Sets this rank's elements as [`from_fn`](Self::from_fn) does.
+    pub fn fill(&mut self, element: impl Fn(usize, usize) -> T + Sync) -> Result<()> {
+        self.tile.borrow().fill(element)
     }
 
     /// The matrix whose element in row `i` and column `j` is `element(i, j)`. Each rank computes
@@ -138,24 +161,24 @@ impl<T: Element> DistMatrix<T> {
         &self.tile.layout
     }
 
-    /// This rank's tile, in device memory.
+    /// This rank's tile, where it lies.
     pub fn tile(&self) -> View<'_, T> {
         View::of(self.tile.borrow().region)
     }
 
-    /// This rank's tile, in device memory, to write to.
+    /// This rank's tile, where it lies, to write to.
     pub fn tile_mut(&mut self) -> ViewMut<'_, T> {
         ViewMut::of(self.tile.borrow().region)
     }
 
     /// Borrows it, for instance to take a sub-matrix.
     pub fn view(&self) -> DistView<'_, T> {
-        DistView::of(self.tile.borrow())
+        DistView::of(Stored { tile: self.tile.borrow(), is_transposed: false })
     }
 
     /// Borrows it exclusively, for instance to take a sub-matrix.
     pub fn view_mut(&mut self) -> DistViewMut<'_, T> {
-        DistViewMut::of(self.tile.borrow())
+        DistViewMut::of(Stored { tile: self.tile.borrow(), is_transposed: false })
     }
 }
 

@@ -21,7 +21,7 @@ pub(crate) struct Tile<'a> {
     pub size: usize,
 }
 
-/// A tile in device memory of its own.
+/// A tile in memory of its own.
 pub(crate) struct OwnedTile {
     memory: Allocation,
     pub layout: Layout,
@@ -31,10 +31,10 @@ pub(crate) struct OwnedTile {
 
 impl OwnedTile {
     /// A tile of whatever its memory last held.
-    pub fn new(comm: &Comm, layout: &Layout, size: usize) -> Result<Self> {
+    pub fn new(comm: &Comm, layout: &Layout, size: usize, space: Space) -> Result<Self> {
         comm.check_layout(layout)?;
         let [rows, cols] = layout.tile_shape(comm.rank());
-        let memory = Allocation::new(comm.device(), Space::Device, (rows * cols).saturating_mul(size))?;
+        let memory = Allocation::new(comm.device(), space, (rows * cols).saturating_mul(size))?;
         Ok(Self::of(comm, layout.clone(), size, memory))
     }
 

@@ -156,11 +156,21 @@ pub(crate) struct Key {
     pub tag: Tag,
 }
 
+impl Key {
+    /// The key of a step of this collective call.
+    pub fn step(self, step: usize) -> Self {
+        let Tag::Collective(number) = self.tag else { unreachable!("only a collective call has steps") };
+        Self { tag: Tag::Step(number, step as u64), ..self }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Tag {
     User(u32),
     /// A communicator numbers its collective calls.
     Collective(u64),
+    /// A step of one, where several are under way at once.
+    Step(u64, u64),
     Connect(u32),
     /// The rest belong to one connection or access, which the key's context names.
     Memory,
@@ -173,6 +183,7 @@ impl fmt::Display for Tag {
         match self {
             Self::User(tag) => write!(f, "tag {tag}"),
             Self::Collective(number) => write!(f, "collective call {number}"),
+            Self::Step(number, step) => write!(f, "step {step} of collective call {number}"),
             Self::Connect(tag) => write!(f, "connect with tag {tag}"),
             Self::Memory => f.write_str("a memory registration"),
             Self::Signal => f.write_str("a signal"),

@@ -216,3 +216,9 @@ pub(crate) fn until_true<E>(
 ) -> impl Future<Output = Result<(), E>> {
     until(move || check().map(|done| done.then_some(())).transpose())
 }
+
+/// A future that lets the others that are polled with it have a turn.
+pub(crate) fn pause() -> impl Future<Output = ()> {
+    let mut has_paused = false;
+    until(move || std::mem::replace(&mut has_paused, true).then_some(()))
+}

@@ -270,7 +270,11 @@ fn a_barrier_in_a_group_holds_all_ranks() {
 fn the_examples_check_their_own_results() {
     // cargo puts them beside the folder of this binary, and so does pack-gpu-suite.
     let folder = std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples");
-    for (name, words) in [("stencil", "summed error"), ("particles", "are with their owners")] {
+    for (name, words) in [
+        ("stencil", "summed error"),
+        ("particles", "are with their owners"),
+        ("purification", "200.000000 electrons"),
+    ] {
         assert!(folder.join(name).exists(), "build the examples first: cargo build --examples");
         for ranks in ["1", "3"] {
             let output =

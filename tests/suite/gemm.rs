@@ -193,7 +193,7 @@ fn shapes_and_settings_that_disagree_are_refused_on_all() {
 }
 
 #[test]
-fn little_memory_narrows_the_panels_and_too_little_is_refused() {
+fn little_memory_narrows_the_panels_and_sends_copies_to_the_host() {
     on_ranks_with(
         4,
         |options| options.device_memory(3 * 80_128 + 20_000),
@@ -201,12 +201,8 @@ fn little_memory_narrows_the_panels_and_too_little_is_refused() {
             let mut rng = rng(9);
             let [a, b, c] = [(); 3].map(|()| whole_matrix::<f64>(&mut rng, [200, 200]));
             let [on_a, on_b, mut on_c] = [&a, &b, &c].map(|whole| spread(comm, whole, 10, [2, 2]));
-            assert_refused(
-                Gemm::new().op_a(Op::T).run(&on_a, &on_b, &mut on_c),
-                ErrorKind::OutOfMemory,
-                &["needs", "is available"],
-            );
-            assert_holds(&on_c, &c);
+            Gemm::new().op_a(Op::T).run(&on_a, &on_b, &mut on_c).unwrap();
+            assert_holds(&on_c, &a.t().dot(&b));
             Gemm::new().run(&on_a, &on_b, &mut on_c).unwrap();
             assert_holds(&on_c, &a.dot(&b));
         },

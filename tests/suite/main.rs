@@ -16,3 +16,4 @@ mod matrix;
 mod model;
 mod plans;
 mod ranks;
+mod schedules;

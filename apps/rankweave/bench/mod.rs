@@ -15,7 +15,7 @@ use crate::launch::{conclude, once};
 
 #[derive(clap::Subcommand)]
 pub enum Benchmark {
-    /// SUMMA over all ranks, beside one call of the local GEMM on rank 0; the data is on the device
+    /// GEMM over all ranks, beside one local GEMM on rank 0, copying, cuBLASXt and ScaLAPACK
     Gemm(gemm::Arguments),
     /// all_to_allv beside MPI's, and on a GPU beside staging, NCCL and a plain copy
     Alltoallv(alltoallv::Arguments),

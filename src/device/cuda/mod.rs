@@ -4,6 +4,7 @@
 //! reject, and adds waits that cannot see what MPI does to the memory.
 
 mod blas;
+mod energy;
 mod kernels;
 mod memory;
 mod queue;
@@ -63,6 +64,10 @@ fn driver_version() -> Result<String> {
         return Err(error!(Unavailable, "the driver is for CUDA {name}; 12.0 or later is needed"));
     }
     Ok(name)
+}
+
+pub(super) fn joules(id: &str) -> Option<f64> {
+    energy::joules(id)
 }
 
 pub(super) fn libraries() -> Vec<(&'static str, Result<String>)> {

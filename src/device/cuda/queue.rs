@@ -289,7 +289,9 @@ impl RawQueue for CudaQueue {
     unsafe fn gather(&mut self, gather: &Gather<'_>) -> Result<()> {
         let piece = Piece::new(gather.from, gather.to);
         let [rows, cols] = [gather.rows, gather.cols].map(|list| list.map_or(0, |list| list.address));
-        let mut arguments = [argument(&piece), argument(&rows), argument(&cols), argument(&gather.size)];
+        let values = [rows, cols, gather.size, gather.is_transposing.into()];
+        let mut arguments: SmallVec<[_; 5]> =
+            [argument(&piece)].into_iter().chain(values.iter().map(argument)).collect();
         self.context.bind()?;
         unsafe { self.launch(&self.kernels.gather, blocks_for(gather.to.len()), &mut arguments) }
     }

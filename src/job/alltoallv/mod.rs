@@ -3,16 +3,18 @@
 mod checksum;
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::plan::PlanFile;
 use super::report::StepReport;
-use super::source::{Array, Loaded, Promise, Promises, Results, Source, dataset_name};
-use super::step::{Prepared, Step, timed, total};
+use super::source::{Array, Promise, Results, Source, dataset_name};
+use super::step::{Footprint, Phase, Prepared, Setting, Step, timed, total};
 use super::tree::{Node, Value};
 use crate::collective::{Delivery, Itinerary, Parts, Side, deliver, route_rows};
 use crate::comm::Comm;
 use crate::element::ScalarType;
 use crate::error::{Error, Result, counted, ensure, error};
+use crate::gemm::GemmSchedule;
 use crate::io::{Cell, Number, Slot};
 use crate::layout::{Axis, Layout};
 use crate::matrix::OwnedTile;
@@ -115,7 +117,7 @@ impl Step for Exchange {
         vec![self.result.clone(), format!("{}_counts", self.result)]
     }
 
-    fn prepare(&self, comm: &Comm, earlier: &Promises) -> Result<Box<dyn Prepared>> {
+    fn prepare(&self, &Setting { comm, earlier, machine, .. }: &Setting<'_>) -> Result<Box<dyn Prepared>> {
         let usable = |plan: &Plan| {
             let unbound = |name| {
                 error!(
@@ -125,11 +127,11 @@ impl Step for Exchange {
             };
             plan.check_variable().and(plan.unbound().first().map(unbound).map_or(Ok(()), Err))
         };
-        let plan = self.plan.as_ref().map(|file| file.load(comm, usable)).transpose()?;
+        let plan = self.plan.as_ref().map(|file| file.load(comm, machine.ranks, usable)).transpose()?;
         let send = self.send.find(comm, earlier)?;
         let numbers = match (&self.numbers, &plan) {
             (None, None) => unreachable!("the step has been read with one or the other"),
-            (None, Some(plan)) => stated_counts(plan, comm.size()).map_err(Error::agreed)?,
+            (None, Some(plan)) => stated_counts(plan, machine.ranks).map_err(Error::agreed)?,
             (Some(Numbers::Inline { values, shape }), _) => {
                 Numbers::Inline { values: values.clone(), shape: *shape }
             }
@@ -143,15 +145,23 @@ impl Step for Exchange {
                 array => array,
             }),
         };
-        let (ranks, [rows, width], (cell, datatype)) = (comm.size(), send.shape(), send.exact()?);
+        let (ranks, [rows, width], (cell, datatype)) = (machine.ranks, send.shape(), send.exact()?);
         self.rule.check(&numbers, ranks, rows).map_err(Error::agreed)?;
         let [moved, counts] = <[String; 2]>::try_from(self.results()).expect("the step has two results");
         let moved = Slot { name: moved, dims: send.dims(), cell, datatype };
         let counts =
             Slot { name: counts, dims: vec![ranks; 2], cell: Cell::Number(Number::I64), datatype: None };
         let mut ready = Ready {
-            moved: Promise { slot: moved.into(), layout: Layout::of_rows(balanced(rows, ranks), width) },
-            counts: Promise { slot: counts.into(), layout: Layout::of_rows(Axis::even(ranks, ranks), ranks) },
+            moved: Promise {
+                slot: moved.into(),
+                layout: Layout::of_rows(balanced(rows, ranks), width),
+                on_host: false,
+            },
+            counts: Promise {
+                slot: counts.into(),
+                layout: Layout::of_rows(Axis::even(ranks, ranks), ranks),
+                on_host: false,
+            },
             send,
             rule: self.rule,
             numbers,
@@ -160,7 +170,7 @@ impl Step for Exchange {
             verify: self.verify,
         };
         // Reading the numbers now finds a wrong one before any step has run.
-        if !matches!(ready.numbers, Numbers::From(Array::Result(_))) {
+        if ranks == comm.size() && !matches!(ready.numbers, Numbers::From(Array::Result(_))) {
             let routing = ready.route(comm, &Results::default())?;
             ready.moved.layout = routing.end.clone();
             ready.routing = Some(routing);
@@ -239,12 +249,13 @@ impl Ready {
                 found.extend(values[first * each..][..height * each].iter().map(|&value| value as f64));
                 Ok(())
             }
-            Numbers::From(array) => {
-                array.load(comm, results, &layout, ScalarType::F64.into())?.borrow().read_slabs(|_, bytes| {
+            Numbers::From(array) => array
+                .load(comm, results, &layout, ScalarType::F64.into(), true)?
+                .borrow()
+                .read_slabs(|_, bytes| {
                     found.extend_from_slice(bytemuck::cast_slice(bytes));
                     Ok(())
-                })
-            }
+                }),
         };
         let wrong =
             found.iter().position(|&value| !(0.0..=limit as f64).contains(&value) || value.fract() != 0.0);
@@ -308,44 +319,63 @@ impl Prepared for Ready {
         vec![self.moved.clone(), self.counts.clone()]
     }
 
-    fn memory(&self) -> usize {
+    fn traffic(&self) -> (u64, Option<GemmSchedule>) {
+        let slot = &self.moved.slot;
+        (slot.dims.iter().fold(slot.cell.size(), |bytes, &len| bytes.saturating_mul(len)) as u64, None)
+    }
+
+    fn memory(&self) -> Footprint {
         let start = self.routing.as_ref().map_or(&self.moved.layout, |routing| &routing.start);
         let cell = self.moved.slot.cell;
-        let in_place = self.send.ready_as(cell).is_some_and(|promise| promise.layout.places_like(start));
+        let in_place = self
+            .send
+            .ready_as(cell)
+            .is_some_and(|promise| promise.layout.places_like(start) && !promise.on_host);
         let tile = start.max_tile_bytes(cell.size());
         // Rows are sorted by destination into a copy, with a list that is gone before they arrive.
         let sorting =
             if self.rule == Rule::Destination { [tile, 8 * start.max_tile_shape()[0] + 256] } else { [0, 0] };
         let scratch = self.routing.as_ref().map_or(0, |routing| routing.scratch);
         let arriving = total([self.moved.bytes(), self.counts.bytes().max(scratch)]);
-        total([if in_place { 0 } else { tile }, sorting[0], arriving.max(sorting[1])])
+        Footprint {
+            device: total([if in_place { 0 } else { tile }, sorting[0], arriving.max(sorting[1])]),
+            host: self.send.scratch(start, cell),
+        }
     }
 
-    fn run(&self, comm: &Comm, results: &Results, report: &mut StepReport) -> Result<Vec<OwnedTile>> {
+    fn run(
+        &self,
+        comm: &Comm,
+        results: &Results,
+        report: &mut StepReport,
+        _: &dyn Fn() -> Result<()>,
+    ) -> Result<Vec<Arc<OwnedTile>>> {
         let (cell, [rows, width]) = (self.moved.slot.cell, self.send.shape());
-        let (routing, send) = timed(comm, &mut report.read_seconds, || {
+        let (routing, send) = timed(comm, report, Phase::Read, || {
             let routing = self.routing.clone().map_or_else(|| self.route(comm, results), Ok)?;
-            let send = match self.send.borrow(comm, results, &routing.start, cell)? {
-                Loaded::Shared(lying) if !lying.layout.places_like(&routing.start) => {
-                    Loaded::Own(self.send.load(comm, results, &routing.start, cell)?)
-                }
-                loaded => loaded,
+            let lying = self
+                .send
+                .ready_as(cell)
+                .filter(|promise| !promise.on_host)
+                .map(|promise| &results[&promise.slot.name]);
+            let send = match lying.filter(|tile| tile.layout.places_like(&routing.start)) {
+                Some(tile) => tile.clone(),
+                None => self.send.load(comm, results, &routing.start, cell, false)?.into(),
             };
             Ok((routing, send))
         })?;
-        let (send, own) = (send.tile(), &routing.own);
+        let (send, own) = (send.borrow(), &routing.own);
         let (key, plan) = (comm.next_key(), self.plan.as_ref());
-        let (arrived, [sent, received], plan) =
-            timed(comm, &mut report.compute_seconds, || match self.rule {
-                Rule::Destination => progress::block_on(route_rows(comm, key, plan, send.region, own))
-                    .map(|(rows, trail, plan)| (rows, [trail.sent, trail.received], plan)),
-                Rule::Counts => {
-                    let sent = Parts::counts(own).of_rows();
-                    let Delivery { data, from, plan } =
-                        progress::block_on(deliver(comm, key, plan, Ok(Side::of::<u8>(send.region, &sent))))?;
-                    Ok((data, [sent, from], plan))
-                }
-            })?;
+        let (arrived, [sent, received], plan) = timed(comm, report, Phase::Compute, || match self.rule {
+            Rule::Destination => progress::block_on(route_rows(comm, key, plan, send.region, own))
+                .map(|(rows, trail, plan)| (rows, [trail.sent, trail.received], plan)),
+            Rule::Counts => {
+                let sent = Parts::counts(own).of_rows();
+                let Delivery { data, from, plan } =
+                    progress::block_on(deliver(comm, key, plan, Ok(Side::of::<u8>(send.region, &sent))))?;
+                Ok((data, [sent, from], plan))
+            }
+        })?;
         let moved = OwnedTile::of(comm, routing.end.clone(), cell.size(), arrived);
         if self.verify {
             let destinations: Box<dyn Iterator<Item = usize>> = match self.rule {
@@ -354,17 +384,20 @@ impl Prepared for Ready {
                     own.iter().enumerate().flat_map(|(rank, &count)| std::iter::repeat_n(rank, count)),
                 ),
             };
-            timed(comm, &mut report.verify_seconds, || {
+            timed(comm, report, Phase::Verify, || {
                 checksum::verify(&send, destinations, &moved.borrow(), &received)
             })?;
             report.residual = Some(0.0);
         }
-        let counts = OwnedTile::new(comm, &self.counts.layout, size_of::<i64>())
-            .and_then(|counts| counts.borrow().fill(|_, to| sent.range(to).len() as i64).map(|()| counts));
+        let counts =
+            OwnedTile::new(comm, &self.counts.layout, size_of::<i64>(), crate::device::Space::Device)
+                .and_then(|counts| {
+                    counts.borrow().fill(|_, to| sent.range(to).len() as i64).map(|()| counts)
+                });
         let counts = comm.agree_on("store the counts", counts)?;
         (report.rate, report.rate_unit) =
             ((rows * width) as f64 * cell.size() as f64 / 1e9 / report.compute_seconds, "GB/s");
         (report.inputs, report.plan) = (vec![("send", self.send.dims())], Some(plan.name().into()));
-        Ok(vec![moved, counts])
+        Ok(vec![moved.into(), counts.into()])
     }
 }

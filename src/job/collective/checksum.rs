@@ -211,8 +211,10 @@ mod tests {
         const LEN: usize = 1000;
         let mut builder = PlanBuilder::new("", Collective::Other, 1, [3, 1]);
         builder.sum((0..terms).map(|term| Chunks::input(0, term..term + 1)), Chunks::output(0, 0..1));
-        let [send, recv] = [3 * LEN, LEN]
-            .map(|len| OwnedTile::new(comm, &super::super::layout(comm, len), size_of::<T>()).unwrap());
+        let [send, recv] = [3 * LEN, LEN].map(|len| {
+            OwnedTile::new(comm, &super::super::layout(1, len), size_of::<T>(), crate::device::Space::Device)
+                .unwrap()
+        });
         send.borrow().fill(|_, index| value(index))?;
         let sum = |index| (0..terms).map(|term| value(term * LEN + index)).sum();
         recv.borrow().fill(|_, index| wrong.filter(|_| index == 77).unwrap_or_else(|| sum(index)))?;

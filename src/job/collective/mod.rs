@@ -2,15 +2,18 @@
 
 mod checksum;
 
+use std::sync::Arc;
+
 use super::plan::PlanFile;
 use super::report::StepReport;
-use super::source::{Array, Promise, Promises, Results, Source, dataset_name};
-use super::step::{Prepared, Step, timed, total};
+use super::source::{Array, Promise, Results, Source, dataset_name};
+use super::step::{Footprint, Phase, Prepared, Setting, Step, timed, total};
 use super::tree::Node;
 use crate::collective::{Elements, PlanCall};
 use crate::comm::Comm;
 use crate::element::{Fold, Operand, Reduction};
 use crate::error::{Error, Result, counted, ensure};
+use crate::gemm::GemmSchedule;
 use crate::io::{Cell, Number, Slot};
 use crate::layout::{Axis, Layout};
 use crate::matrix::OwnedTile;
@@ -53,8 +56,8 @@ fn sum_of(cell: Cell) -> Option<Fold> {
 }
 
 /// A row for each rank.
-fn layout(comm: &Comm, len: usize) -> Layout {
-    Layout::of_rows(Axis::even(comm.size(), comm.size()), len)
+fn layout(ranks: usize, len: usize) -> Layout {
+    Layout::of_rows(Axis::even(ranks, ranks), len)
 }
 
 impl Step for Call {
@@ -70,9 +73,9 @@ impl Step for Call {
         vec![self.result.clone()]
     }
 
-    fn prepare(&self, comm: &Comm, earlier: &Promises) -> Result<Box<dyn Prepared>> {
-        let (plan, send) = (self.plan.load(comm, |_| Ok(()))?, self.send.find(comm, earlier)?);
-        let (ranks, [rows, len], (cell, datatype)) = (comm.size(), send.shape(), send.exact()?);
+    fn prepare(&self, &Setting { comm, earlier, machine, .. }: &Setting<'_>) -> Result<Box<dyn Prepared>> {
+        let (plan, send) = (self.plan.load(comm, machine.ranks, |_| Ok(()))?, self.send.find(comm, earlier)?);
+        let (ranks, [rows, len], (cell, datatype)) = (machine.ranks, send.shape(), send.exact()?);
         let call = PlanCall {
             plan,
             elements: Elements { name: cell.to_string(), size: cell.size(), fold: sum_of(cell) },
@@ -83,15 +86,19 @@ impl Step for Call {
                 "`send` has {}, but needs one for each of the {ranks} ranks",
                 counted(rows, "row")
             );
-            call.place(comm, len)
+            call.place(
+                comm.rank() % ranks,
+                &if ranks == comm.size() { comm.nodes() } else { vec![0; ranks] },
+                len,
+            )
         })();
         let (output, placement) = placed.map_err(Error::agreed)?;
         let scratch =
             comm.share("count scratch", Ok(Some(placement.scratch)))?.into_iter().fold(0, usize::max);
         let dims = if output == len { send.dims() } else { vec![ranks, output] };
         let slot = Slot { name: self.result.clone(), dims, cell, datatype };
-        let result = Promise { slot: slot.into(), layout: layout(comm, output) };
-        Ok(Box::new(Ready { call, send, start: layout(comm, len), result, scratch, verify: self.verify }))
+        let result = Promise { slot: slot.into(), layout: layout(ranks, output), on_host: false };
+        Ok(Box::new(Ready { call, send, start: layout(ranks, len), result, scratch, verify: self.verify }))
     }
 }
 
@@ -110,36 +117,49 @@ impl Prepared for Ready {
         vec![self.result.clone()]
     }
 
-    fn memory(&self) -> usize {
-        let cell = self.result.slot.cell;
-        let running = total([self.result.bytes(), self.scratch.saturating_mul(cell.size())]);
-        total([self.start.max_tile_bytes(cell.size()), running.max(self.send.scratch(&self.start, cell))])
+    fn traffic(&self) -> (u64, Option<GemmSchedule>) {
+        let slot = &self.result.slot;
+        (slot.dims.iter().fold(slot.cell.size(), |bytes, &len| bytes.saturating_mul(len)) as u64, None)
     }
 
-    fn run(&self, comm: &Comm, results: &Results, report: &mut StepReport) -> Result<Vec<OwnedTile>> {
+    fn memory(&self) -> Footprint {
         let cell = self.result.slot.cell;
-        let (send, recv) = timed(comm, &mut report.read_seconds, || {
-            let send = self.send.load(comm, results, &self.start, cell)?;
+        let running = total([self.result.bytes(), self.scratch.saturating_mul(cell.size())]);
+        Footprint {
+            device: total([self.start.max_tile_bytes(cell.size()), running]),
+            host: self.send.scratch(&self.start, cell),
+        }
+    }
+
+    fn run(
+        &self,
+        comm: &Comm,
+        results: &Results,
+        report: &mut StepReport,
+        _: &dyn Fn() -> Result<()>,
+    ) -> Result<Vec<Arc<OwnedTile>>> {
+        let cell = self.result.slot.cell;
+        let (send, recv) = timed(comm, report, Phase::Read, || {
+            let send = self.send.load(comm, results, &self.start, cell, false)?;
             // A plan may leave some of its output alone.
-            let recv = OwnedTile::new(comm, &self.result.layout, cell.size()).and_then(|recv| {
-                let region = recv.borrow().region;
-                comm.device().stream()?.scope(|queue| queue.zero(region))?;
-                Ok(recv)
-            });
-            Ok((send, comm.agree_on("allocate", recv)?))
+            let recv = Array::allocate(comm, &self.result.layout, cell, false)?;
+            let zeroed = comm
+                .device()
+                .stream()
+                .and_then(|mut stream| stream.scope(|queue| queue.zero(recv.borrow().region)));
+            comm.agree_on("allocate", zeroed).map(|()| (send, recv))
         })?;
         let tiles = [send.borrow(), recv.borrow()];
-        timed(comm, &mut report.compute_seconds, || {
+        timed(comm, report, Phase::Compute, || {
             progress::block_on(self.call.run(comm, comm.next_key(), Some(tiles[0].region), tiles[1].region))
         })?;
         if self.verify {
-            report.residual =
-                timed(comm, &mut report.verify_seconds, || checksum::verify(&self.call, &tiles))?;
+            report.residual = timed(comm, report, Phase::Verify, || checksum::verify(&self.call, &tiles))?;
         }
         let bytes = comm.size() as f64 * tiles[0].region.len().max(tiles[1].region.len()) as f64;
         (report.rate, report.rate_unit) = (bytes / 1e9 / report.compute_seconds, "GB/s");
         (report.inputs, report.plan) = (vec![("send", self.send.dims())], Some(self.call.plan.name().into()));
         drop(tiles);
-        Ok(vec![recv])
+        Ok(vec![recv.into()])
     }
 }

@@ -1,21 +1,36 @@
 //! The `gemm` step.
 
-use num_complex::Complex64;
+mod ready;
 
-use super::report::StepReport;
-use super::source::{Array, Promise, Promises, Results, Source, dataset_name};
-use super::step::{Prepared, Step, timed, total};
-use super::tree::{Node, Value};
-use crate::comm::Comm;
+use num_complex::Complex64;
+use ready::Request;
+
+use super::source::{Array, Source, dataset_name};
+use super::step::{Prepared, Setting, Step};
+use super::tree::{Node, Table, Value};
 use crate::element::{Op, Scalar, ScalarType, with_scalar};
 use crate::error::{Result, counted, ensure, error};
-use crate::gemm::{Check, Product};
-use crate::io::{Cell, Number, Slot};
+use crate::gemm::{Product, Strategy, Transfer, Tuning};
+use crate::io::{Number, Slot};
 use crate::layout::{Grid, Layout};
-use crate::matrix::OwnedTile;
 
 pub(super) const KEYS: &[&str] = &[
-    "op", "a", "b", "c", "result", "alpha", "beta", "transa", "transb", "dtype", "grid", "block", "transfer",
+    "op",
+    "a",
+    "b",
+    "c",
+    "result",
+    "alpha",
+    "beta",
+    "transa",
+    "transb",
+    "dtype",
+    "grid",
+    "block",
+    "transfer",
+    "stationary",
+    "panel",
+    "look_ahead",
     "verify",
 ];
 
@@ -30,6 +45,7 @@ struct Gemm {
     dtype: Option<ScalarType>,
     grid: Option<Grid>,
     block: Option<[usize; 2]>,
+    tuning: Tuning,
     verify: bool,
 }
 
@@ -41,13 +57,7 @@ pub(super) fn parse(node: &Node) -> Result<Box<dyn Step>> {
             .read(key, |node| node.choice(&[("N", Op::N), ("T", Op::T), ("C", Op::C)]))
             .map(Option::unwrap_or_default)
     };
-    if let Some(transfer) = table.get("transfer")
-        && transfer.choice(&[("auto", false), ("copy", false), ("stream", true)])?
-    {
-        return Err(transfer
-            .place
-            .error("this version cannot stream: `transfer` must be \"auto\" or \"copy\""));
-    }
+    let (grid, tuning) = tuning(table)?;
     let step = Gemm {
         operands: [Source::parse(table.need("a")?)?, Source::parse(table.need("b")?)?],
         c: table.read("c", Source::parse)?,
@@ -57,9 +67,8 @@ pub(super) fn parse(node: &Node) -> Result<Box<dyn Step>> {
         ops: [op("transa")?, op("transb")?],
         dtype: table
             .read("dtype", |node| node.choice(&[("f32", F32), ("f64", F64), ("c64", C64), ("c128", C128)]))?,
-        grid: table.read("grid", |node| {
-            node.pair(1).and_then(|[p, q]| Grid::new(p, q).map_err(|why| why.within(&node.place)))
-        })?,
+        grid,
+        tuning,
         block: table.read("block", |node| node.pair(1))?,
         verify: table.read("verify", Node::truth)?.unwrap_or(true),
     };
@@ -67,6 +76,32 @@ pub(super) fn parse(node: &Node) -> Result<Box<dyn Step>> {
         return Err(table.need("beta")?.place.error("`beta` is not 0, so the step needs the key `c`"));
     }
     Ok(Box::new(step))
+}
+
+/// The result's grid if the step gives one, and what else it chooses instead of the cost model.
+fn tuning(table: Table<'_>) -> Result<(Option<Grid>, Tuning)> {
+    use Strategy::{Auto, KeepA, KeepB, KeepC};
+    let kept = table.read("stationary", |node| {
+        node.choice(&[("auto", Auto), ("A", KeepA), ("B", KeepB), ("C", KeepC)])
+    })?;
+    let (grid, strategy) = match table.get("grid") {
+        Some(node @ Node { value: Value::Array(items), .. }) if items.len() == 3 => {
+            if kept.is_some_and(|kept| kept != Auto) {
+                return Err(node.place.error("a `grid` of three numbers already says what is stationary"));
+            }
+            (None, Strategy::Grid([items[0].count(1)?, items[1].count(1)?, items[2].count(1)?]))
+        }
+        Some(node) => {
+            let [p, q] = node.pair(1)?;
+            (Some(Grid::new(p, q).map_err(|why| why.within(&node.place))?), kept.unwrap_or(KeepC))
+        }
+        None => (None, kept.unwrap_or_default()),
+    };
+    let modes = [("auto", Transfer::Auto), ("copy", Transfer::Copy), ("stream", Transfer::Stream)];
+    let transfer = table.read("transfer", |node| node.choice(&modes))?.unwrap_or_default();
+    let (panel, look_ahead) =
+        (table.read("panel", |node| node.count(1))?, table.read("look_ahead", |node| node.count(0))?);
+    Ok((grid, Tuning { transfer, strategy, panel, look_ahead }))
 }
 
 fn factor(node: &Node) -> Result<Complex64> {
@@ -96,7 +131,7 @@ impl Gemm {
         }
     }
 
-    fn fit(&self, ranks: usize, operands: [Array; 2], c: Option<Array>) -> Result<Ready> {
+    fn fit(&self, ranks: usize, operands: [Array; 2], c: Option<Array>) -> Result<Request> {
         let [a, b] = &operands;
         let c_number = c.as_ref().map(Array::number).transpose()?.flatten();
         let scalar = self.scalar(&[("a", a.number()?), ("b", b.number()?), ("c", c_number)])?;
@@ -109,7 +144,7 @@ impl Gemm {
             is_kept(self.alpha, alpha) && is_kept(self.beta, beta),
             "`alpha` or `beta` is out of the range of {scalar}"
         );
-        let product = Product { scalar, alpha, beta, ops: self.ops, panel: None };
+        let product = Product { scalar, alpha, beta, ops: self.ops, tuning: self.tuning };
         let [m, n, k] = product.dimensions(a.shape(), b.shape()).map_err(|failure| {
             let fits =
                 |ops: &[Op; 2]| Product { ops: *ops, ..product }.dimensions(a.shape(), b.shape()).is_ok();
@@ -132,14 +167,13 @@ impl Gemm {
             || Layout::blocked([m, n], grid),
             |block| Layout::block_cyclic([m, n], block, grid),
         )?;
-        let slot = Slot { name: self.result.clone(), dims: vec![m, n], cell: scalar.into(), datatype: None };
-        Ok(Ready {
+        let ([a, b], is_one_operand) = (operands, self.operands[0].origin == self.operands[1].origin);
+        Ok(Request {
             product,
-            layouts: [0, 1].map(|index| product.natural_layout(index, &layout, k)),
-            is_one_operand: self.operands[0].origin == self.operands[1].origin,
-            operands,
-            c: c.filter(|_| beta != Complex64::ZERO),
-            result: Promise { slot: slot.into(), layout },
+            arrays: [Some(a), (!is_one_operand).then_some(b), c.filter(|_| product.reads_c())],
+            sizes: [m, n, k],
+            layout: (self.grid.is_some() || self.block.is_some()).then_some(layout),
+            slot: Slot { name: self.result.clone(), dims: vec![m, n], cell: scalar.into(), datatype: None },
             verify: self.verify,
         })
     }
@@ -154,69 +188,11 @@ impl Step for Gemm {
         vec![self.result.clone()]
     }
 
-    fn prepare(&self, comm: &Comm, earlier: &Promises) -> Result<Box<dyn Prepared>> {
+    fn prepare(&self, setting: &Setting<'_>) -> Result<Box<dyn Prepared>> {
+        let Setting { comm, earlier, machine, .. } = *setting;
         let operands = [self.operands[0].find(comm, earlier)?, self.operands[1].find(comm, earlier)?];
         let c = self.c.as_ref().map(|c| c.find(comm, earlier)).transpose()?;
-        Ok(Box::new(comm.agree_on("prepare a gemm", self.fit(comm.size(), operands, c))?))
-    }
-}
-
-struct Ready {
-    product: Product,
-    operands: [Array; 2],
-    /// Where the operands are loaded to.
-    layouts: [Layout; 2],
-    /// Whether B is A, which is then read once.
-    is_one_operand: bool,
-    /// Present only if it is to be read.
-    c: Option<Array>,
-    result: Promise,
-    verify: bool,
-}
-
-impl Prepared for Ready {
-    fn promises(&self) -> Vec<Promise> {
-        vec![self.result.clone()]
-    }
-
-    fn memory(&self) -> usize {
-        let (cell, c) = (Cell::from(self.product.scalar), &self.result.layout);
-        let [(a, a_bytes), b] =
-            [0, 1].map(|index| match (self.operands[index].ready_as(cell), &self.layouts[index]) {
-                (Some(promise), _) => (&promise.layout, 0),
-                (None, layout) => (layout, layout.max_tile_bytes(cell.size())),
-            });
-        let (b, b_bytes) = if self.is_one_operand { (a, 0) } else { b };
-        let loaded =
-            self.operands.iter().zip(&self.layouts).filter(|(array, _)| array.ready_as(cell).is_none());
-        let scratch = loaded.chain(self.c.iter().zip([c])).map(|(array, layout)| array.scratch(layout, cell));
-        let workspace = scratch.fold(self.product.least_workspace(a, b, c), usize::max);
-        total([a_bytes, b_bytes, self.result.bytes(), workspace])
-    }
-
-    fn run(&self, comm: &Comm, results: &Results, report: &mut StepReport) -> Result<Vec<OwnedTile>> {
-        let (product, layout, cell) = (&self.product, &self.result.layout, Cell::from(self.product.scalar));
-        let operand = |index: usize| self.operands[index].borrow(comm, results, &self.layouts[index], cell);
-        let (a, b, result) = timed(comm, &mut report.read_seconds, || {
-            let (a, b) = (operand(0)?, (!self.is_one_operand).then(|| operand(1)).transpose()?);
-            let blank = || comm.agree_on("allocate", OwnedTile::new(comm, layout, cell.size()));
-            Ok((a, b, self.c.as_ref().map_or_else(blank, |c| c.load(comm, results, layout, cell))?))
-        })?;
-        let (b, a, c) = (b.as_ref().unwrap_or(&a).tile(), a.tile(), result.borrow());
-        let expect = || {
-            Check::before(product, &a, &b, &c)
-                .map_err(|failure| failure.hint("verify = false multiplies without the check"))
-        };
-        let check = timed(comm, &mut report.verify_seconds, || self.verify.then(expect).transpose())?;
-        timed(comm, &mut report.compute_seconds, || product.run(&a, &b, &c))?;
-        report.residual =
-            timed(comm, &mut report.verify_seconds, || check.map(|check| check.after(&c)).transpose())?;
-
-        let [m, n, k] = product.dimensions(a.layout.shape(), b.layout.shape())?;
-        let flops = if product.scalar.is_complex() { 8.0 } else { 2.0 } * m as f64 * n as f64 * k as f64;
-        (report.rate, report.rate_unit) = (flops / 1e9 / report.compute_seconds, "GFLOP/s");
-        report.inputs = vec![("a", self.operands[0].dims()), ("b", self.operands[1].dims())];
-        report.grid = layout.arrangement().0;
-        Ok(vec![result])
+        let ready = self.fit(machine.ranks, operands, c).and_then(|request| request.settle(setting));
+        Ok(Box::new(comm.agree_on("prepare a gemm", ready)?))
     }
 }

@@ -1,0 +1,261 @@
+//! The libraries that a program would otherwise multiply with, loaded where they are installed.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr::null_mut;
+
+use cudarc::driver::sys as cuda;
+use libloading::Library;
+use rankweave::{Comm, DistMatrix, Error, ErrorKind, Op, Result, Scalar, View, ViewMut};
+
+use super::super::baselines::Baseline;
+use super::super::time;
+use super::{Case, element};
+
+fn load(names: &[&str]) -> Option<&'static Library> {
+    // SAFETY: these libraries run no harmful code when they are loaded. They are never unloaded.
+    names
+        .iter()
+        .find_map(|name| unsafe { Library::new(*name) }.ok())
+        .map(|library| &*Box::leak(library.into()))
+}
+
+/// # Safety
+/// `F` must be the function's type.
+unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
+    // SAFETY: passed on to the caller.
+    unsafe { library.get::<F>(name) }
+        .map(|function| *function)
+        .map_err(|cause| Error::new(ErrorKind::Unavailable, cause.to_string()))
+}
+
+fn check(call: &str, status: c_int) -> Result<()> {
+    if status == 0 {
+        Ok(())
+    } else {
+        Err(Error::new(ErrorKind::Internal, format!("{call} failed with status {status}")))
+    }
+}
+
+/// BLAS's letter for the type.
+fn letter<T: Scalar>() -> char {
+    ['s', 'd', 'c', 'z'][2 * usize::from(T::TYPE.is_complex())
+        + usize::from(size_of::<T>() == if T::TYPE.is_complex() { 16 } else { 8 })]
+}
+
+/// The setting with which `run` is quickest. Every rank must call it.
+fn best<S: Copy>(comm: &Comm, settings: Vec<S>, mut run: impl FnMut(S) -> Result<f64>) -> Result<S> {
+    let timed = settings.into_iter().map(|setting| Ok((run(setting)?, setting))).collect::<Result<Vec<_>>>();
+    Ok(comm
+        .agree(timed)?
+        .into_iter()
+        .min_by(|one, other| one.0.total_cmp(&other.0))
+        .expect("there are settings")
+        .1)
+}
+
+/// cuBLASXt on one rank's host memory, at its best block size. It writes `c`.
+pub fn cublas_xt<'a, T: Scalar>(
+    comm: &Comm,
+    case: Case,
+    [a, b]: [View<'a, T>; 2],
+    c: ViewMut<'a, T>,
+) -> Result<Option<Baseline<'a>>> {
+    type Handle = *mut c_void;
+    type Gemm<T> = unsafe extern "C" fn(
+        Handle,
+        c_int,
+        c_int,
+        usize,
+        usize,
+        usize,
+        &T,
+        *const T,
+        usize,
+        *const T,
+        usize,
+        &T,
+        *mut T,
+        usize,
+    ) -> c_int;
+    let Some(library) = load(&["libcublas.so", "libcublas.so.13", "libcublas.so.12"]) else {
+        return Ok(None);
+    };
+    let (mut handle, mut device, [m, n, k]) = (null_mut(), comm.device().info().ordinal as c_int, case.sizes);
+    // SAFETY, here and below: the types are those of `cublasXt.h`, and the views hold the whole matrices.
+    let (gemm, set_block) = unsafe {
+        check(
+            "cublasXtCreate",
+            function::<unsafe extern "C" fn(&mut Handle) -> c_int>(library, "cublasXtCreate")?(&mut handle),
+        )?;
+        let select = function::<unsafe extern "C" fn(Handle, c_int, &mut c_int) -> c_int>(
+            library,
+            "cublasXtDeviceSelect",
+        )?;
+        check("cublasXtDeviceSelect", select(handle, 1, &mut device))?;
+        (
+            function::<Gemm<T>>(library, &format!("cublasXt{}gemm", letter::<T>().to_ascii_uppercase()))?,
+            function::<unsafe extern "C" fn(Handle, c_int) -> c_int>(library, "cublasXtSetBlockDim")?,
+        )
+    };
+    // It is column-major, and so computes C' = op(B)' op(A)'.
+    let run = move |block| unsafe {
+        let ([op_a, op_b], [from_a, from_b]) =
+            (case.ops.map(|op| op as c_int), [a, b].map(|view| view.shape()[1]));
+        check("cublasXtSetBlockDim", set_block(handle, block))?;
+        check(
+            "cublasXtgemm",
+            gemm(
+                handle,
+                op_b,
+                op_a,
+                n,
+                m,
+                k,
+                &T::one(),
+                b.as_ptr(),
+                from_b,
+                a.as_ptr(),
+                from_a,
+                &T::zero(),
+                c.as_ptr().cast_mut(),
+                n,
+            ),
+        )
+    };
+    let blocks = [1024, 2048, 4096, 8192, 16384]
+        .into_iter()
+        .filter(|&block| block == 1024 || block as usize <= m.max(n).max(k));
+    let block = best(comm, blocks.collect(), |block| run(block).and_then(|()| time(comm, || run(block))))?;
+    log::info!("cuBLASXt is quickest with blocks of {block}");
+    Ok(Some(("cublasxt", Box::new(move || run(block)))))
+}
+
+/// The driver's own blocking copy, which is what `cudaMemcpy` is.
+pub fn plain_copy<T: Scalar>(from: View<'_, T>, to: ViewMut<'_, T>) -> Result<()> {
+    // SAFETY: both views are as long and have no gaps, and Rankweave has left its context current.
+    check("cuMemcpy", unsafe {
+        cuda::cuMemcpy(to.as_ptr() as u64, from.as_ptr() as u64, from.len() * size_of::<T>())
+    } as c_int)
+}
+
+/// The whole matrices on a device, and one call of its GEMM.
+pub fn resident<T: Scalar>([a, b, c]: &mut [DistMatrix<T>; 3], ops: [Op; 2]) -> Result<()> {
+    a.comm()
+        .device()
+        .stream()?
+        .scope(|queue| queue.gemm(T::one(), (a.tile(), ops[0]), (b.tile(), ops[1]), T::zero(), c.tile_mut()))
+}
+
+/// ScaLAPACK on the same values, with its best grid and block size. Every rank must call it.
+pub fn scalapack<'a, T: Scalar>(comm: &Comm, case: Case) -> Result<Option<Baseline<'a>>> {
+    type Int<'a> = &'a c_int;
+    type Matrix<'a> = &'a [c_int; 9];
+    type Gemm<T> = unsafe extern "C" fn(
+        &c_char,
+        &c_char,
+        Int,
+        Int,
+        Int,
+        &T,
+        *const T,
+        Int,
+        Int,
+        Matrix,
+        *const T,
+        Int,
+        Int,
+        Matrix,
+        &T,
+        *mut T,
+        Int,
+        Int,
+        Matrix,
+    );
+    let library = load(&[
+        "libscalapack-openmpi.so",
+        "libscalapack-openmpi.so.2.2",
+        "libscalapack-mpich.so",
+        "libscalapack.so",
+    ]);
+    let fits = case.shapes().iter().all(|[rows, cols]| rows * cols <= c_int::MAX as usize);
+    let Ok(library) = comm.agree(library.filter(|_| fits).ok_or(Error::new(ErrorKind::Unavailable, "")))
+    else {
+        return Ok(None);
+    };
+    let (ranks, rank) = (comm.size(), comm.rank());
+    // SAFETY, here and below: the types are ScaLAPACK's, and each array is as large as its descriptor says.
+    let (get, start, gemm) = unsafe {
+        if let Ok(set) = function::<unsafe extern "C" fn(c_int)>(library, "openblas_set_num_threads")
+            .or_else(|why| function(load(&["libopenblas.so.0"]).ok_or(why)?, "openblas_set_num_threads"))
+        {
+            set(comm.topology().ranks()[rank].threads as c_int);
+        }
+        (
+            function::<unsafe extern "C" fn(c_int, c_int, &mut c_int)>(library, "Cblacs_get")?,
+            function::<unsafe extern "C" fn(&mut c_int, *const c_char, c_int, c_int)>(
+                library,
+                "Cblacs_gridinit",
+            )?,
+            function::<Gemm<T>>(library, &format!("p{}gemm_", letter::<T>()))?,
+        )
+    };
+    let set_up = |(rows, block): (usize, usize)| {
+        let (grid, mut context) = ([rows, ranks / rows], 0);
+        unsafe {
+            get(-1, 0, &mut context);
+            start(&mut context, c"Row".as_ptr(), grid[0] as c_int, grid[1] as c_int);
+        }
+        let mut matrices = [0, 1, 2].map(|index| {
+            let (shape, at) = (case.shapes()[index], [rank / grid[1], rank % grid[1]]);
+            let [rows, cols] = [0, 1].map(|dim| {
+                Vec::from_iter((0..shape[dim]).filter(|index| index / block % grid[dim] == at[dim]))
+            });
+            let values: Vec<T> =
+                cols.iter().flat_map(|&j| rows.iter().map(move |&i| element(index, shape, i, j))).collect();
+            (
+                values,
+                [1, context as usize, shape[0], shape[1], block, block, 0, 0, rows.len().max(1)]
+                    .map(|field| field as c_int),
+            )
+        });
+        move || {
+            let ([op_a, op_b], [m, n, k], [a, b, c]) = (
+                case.ops.map(|op| b"NTC"[op as usize] as c_char),
+                case.sizes.map(|len| len as c_int),
+                &mut matrices,
+            );
+            unsafe {
+                gemm(
+                    &op_a,
+                    &op_b,
+                    &m,
+                    &n,
+                    &k,
+                    &T::one(),
+                    a.0.as_ptr(),
+                    &1,
+                    &1,
+                    &a.1,
+                    b.0.as_ptr(),
+                    &1,
+                    &1,
+                    &b.1,
+                    &T::zero(),
+                    c.0.as_mut_ptr(),
+                    &1,
+                    &1,
+                    &c.1,
+                )
+            };
+            Ok(())
+        }
+    };
+    let grids = (1..=ranks).filter(|&rows| ranks.is_multiple_of(rows));
+    let setting = best(
+        comm,
+        grids.flat_map(|rows| [32, 64, 128, 256, 512].map(|block| (rows, block))).collect(),
+        |setting| time(comm, set_up(setting)),
+    )?;
+    log::info!("ScaLAPACK is quickest with {} process rows and blocks of {}", setting.0, setting.1);
+    Ok(Some(("scalapack", Box::new(set_up(setting)))))
+}

@@ -1,0 +1,276 @@
+//! A `gemm` step whose sources fit together: where its matrices will lie, and running it.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use crate::comm::Comm;
+use crate::error::Result;
+use crate::gemm::{Call, Check, GemmSchedule, Matrix, Problem, Product, Schedule, Transfer};
+use crate::io::{Cell, Slot};
+use crate::job::report::StepReport;
+use crate::job::source::{Array, Loading, Promise, Results};
+use crate::job::step::{Footprint, Phase, Prepared, Setting, timed};
+use crate::layout::{Cube, Layout};
+use crate::matrix::OwnedTile;
+
+/// What the step's keys and sources come to.
+pub(super) struct Request {
+    pub product: Product,
+    /// A, B, and C if it is to be read. B is missing if it is A, which is then read once.
+    pub arrays: [Option<Array>; 3],
+    pub sizes: [usize; 3],
+    /// Of the result, if the step says.
+    pub layout: Option<Layout>,
+    pub slot: Slot,
+    pub verify: bool,
+}
+
+pub(super) struct Ready {
+    product: Product,
+    arrays: [Option<Array>; 3],
+    sizes: [usize; 3],
+    /// For each matrix that the step makes: its layout as it is stored, and whether it is in host memory.
+    homes: [Option<(Layout, bool)>; 3],
+    schedule: Option<(Schedule, GemmSchedule)>,
+    result: Promise,
+    /// The inputs that are being loaded ahead.
+    ahead: RefCell<[Option<Loading>; 3]>,
+    verify: bool,
+}
+
+impl Request {
+    /// With new operands, and the result, in host memory or not.
+    fn problem(&self, [operands, result]: [bool; 2]) -> Problem {
+        let Product { scalar, ops, .. } = self.product;
+        let operand = |side: usize| {
+            let array = self.arrays[side].as_ref().or(self.arrays[0].as_ref());
+            match array.and_then(|array| array.ready_as(scalar.into())) {
+                Some(promise) => Matrix {
+                    layout: Some(promise.layout.under(ops[side])),
+                    on_host: promise.on_host,
+                    is_new: false,
+                },
+                None => Matrix { layout: None, on_host: operands, is_new: self.arrays[side].is_some() },
+            }
+        };
+        let matrices =
+            [operand(0), operand(1), Matrix { layout: self.layout.clone(), on_host: result, is_new: true }];
+        let is_plain = ops.map(|op| op == crate::element::Op::N);
+        let b_is_a = (self.arrays[1].is_none() && matrices[0].is_new).then_some(is_plain[0] != is_plain[1]);
+        Problem {
+            scalar,
+            sizes: self.sizes,
+            matrices,
+            b_is_a,
+            reads_c: self.product.reads_c(),
+            is_pageable: false,
+            is_pipelined: false,
+        }
+    }
+
+    /// Matrices go straight to the device as they are read if all fit there. Otherwise the operands stay on the
+    /// host, and so does the result unless a later step wants it and it leaves room.
+    fn choose(&self, setting: &Setting<'_>) -> Result<(Problem, Schedule)> {
+        /// With narrower panels than these, streaming is quicker than having all on the device.
+        const LEAST_PANEL: usize = 128;
+        let (Setting { machine, available, .. }, tuning) = (*setting, &self.product.tuning);
+        let attempt = |on_host| {
+            let problem = self.problem(on_host);
+            problem.schedule(machine, tuning, available).map(|schedule| (problem, schedule))
+        };
+        if tuning.transfer == Transfer::Copy {
+            return attempt([false; 2]);
+        }
+        let is_wide =
+            |schedule: &Schedule| schedule.width >= tuning.panel.unwrap_or(LEAST_PANEL).min(schedule.tile[2]);
+        let resident = || attempt([false; 2]).ok().filter(|(_, schedule)| is_wide(schedule));
+        let kept = || {
+            attempt([true, false])
+                .ok()
+                .filter(|(problem, schedule)| problem.new_tiles(schedule)[0] <= available / 2)
+        };
+        let chosen = (tuning.transfer == Transfer::Auto)
+            .then(resident)
+            .flatten()
+            .or_else(|| setting.is_used_later.then(kept)?);
+        chosen.map_or_else(|| attempt([true; 2]), Ok)
+    }
+
+    pub fn settle(self, setting: &Setting<'_>) -> Result<Ready> {
+        let chosen = self.product.multiplies(self.sizes).then(|| self.choose(setting)).transpose()?;
+        let (problem, layouts) = match &chosen {
+            Some((problem, schedule)) => (problem.clone(), schedule.layouts.clone()),
+            None => {
+                let grid =
+                    crate::layout::Grid::for_shape(setting.machine.ranks, [self.sizes[0], self.sizes[1]]);
+                let cube = Cube::even(self.sizes, [grid.rows(), grid.cols(), 1]);
+                (self.problem([true; 2]), [cube.layout(0, 1), cube.layout(1, 0), cube.layout(2, 0)])
+            }
+        };
+        let homes = [0, 1, 2].map(|index| {
+            let Matrix { layout, on_host, is_new } = &problem.matrices[index];
+            let layout = layout
+                .as_ref()
+                .unwrap_or(&layouts[index])
+                .under(self.product.ops.get(index).copied().unwrap_or_default());
+            // With nothing to multiply, A and B are not read.
+            (*is_new && (index == 2 || chosen.is_some())).then_some((layout, *on_host))
+        });
+        let Self { product, arrays, sizes, slot, verify, .. } = self;
+        let (layout, on_host) = homes[2].clone().expect("the result is new");
+        let schedule = chosen
+            .map(|(problem, schedule)| (schedule.describe(&problem, setting.machine), schedule))
+            .map(|(told, schedule)| (schedule, told));
+        Ok(Ready {
+            product,
+            arrays,
+            sizes,
+            homes,
+            schedule,
+            result: Promise { slot: slot.into(), layout, on_host },
+            ahead: RefCell::default(),
+            verify,
+        })
+    }
+}
+
+impl Ready {
+    fn cell(&self) -> Cell {
+        self.product.scalar.into()
+    }
+
+    /// The inputs that the step loads, each with its place among A, B and C, its layout, and whether it is on the host.
+    fn inputs(&self) -> impl Iterator<Item = (usize, &Array, &Layout, bool)> {
+        (0..3).filter_map(|index| {
+            self.homes[index]
+                .as_ref()
+                .zip(self.arrays[index].as_ref())
+                .map(|((layout, on_host), array)| (index, array, layout, *on_host))
+        })
+    }
+
+    /// The tiles that the step makes. The result's is blank unless C is read.
+    fn load(&self, comm: &Comm, results: &Results) -> Result<[Option<Arc<OwnedTile>>; 3]> {
+        let mut tiles = [None, None, None];
+        for (index, array, layout, on_host) in self.inputs() {
+            let ahead = self.ahead.borrow_mut()[index].take();
+            tiles[index] = Some(match ahead {
+                Some((errand, tile)) => errand.finish(comm).map(|()| tile)?,
+                None => array.load(comm, results, layout, self.cell(), on_host)?.into(),
+            });
+        }
+        if tiles[2].is_none() {
+            tiles[2] =
+                Some(Array::allocate(comm, &self.result.layout, self.cell(), self.result.on_host)?.into());
+        }
+        Ok(tiles)
+    }
+}
+
+impl Prepared for Ready {
+    fn promises(&self) -> Vec<Promise> {
+        vec![self.result.clone()]
+    }
+
+    fn memory(&self) -> Footprint {
+        let tiles = self
+            .homes
+            .iter()
+            .flatten()
+            .map(|(layout, on_host)| Footprint::of(layout.max_tile_bytes(self.cell().size()), *on_host));
+        let work = self
+            .schedule
+            .iter()
+            .map(|(_, told)| Footprint { device: told.device_workspace, host: told.host_workspace });
+        let loading =
+            self.inputs().map(|(_, array, layout, _)| array.scratch(layout, self.cell())).fold(0, usize::max);
+        let checking = if self.verify { Check::memory(self.sizes) } else { 0 };
+        tiles.chain(work).chain([Footprint::of(loading.max(checking), true)]).sum()
+    }
+
+    fn traffic(&self) -> (u64, Option<GemmSchedule>) {
+        self.schedule.as_ref().map_or((0, None), |(_, told)| (told.bytes_sent, Some(told.clone())))
+    }
+
+    fn loads(&self) -> Option<Footprint> {
+        let ahead = self.inputs().filter(|(_, array, ..)| !matches!(array, Array::Result(_)));
+        Some(
+            ahead
+                .map(|(.., layout, on_host)| {
+                    Footprint::of(layout.max_tile_bytes(self.cell().size()), on_host)
+                })
+                .sum(),
+        )
+    }
+
+    fn load_ahead(&self, comm: &Comm) -> Result<()> {
+        for (index, array, layout, on_host) in self.inputs() {
+            self.ahead.borrow_mut()[index] = array.load_ahead(comm, layout, self.cell(), on_host)?;
+        }
+        Ok(())
+    }
+
+    fn run(
+        &self,
+        comm: &Comm,
+        results: &Results,
+        report: &mut StepReport,
+        loaded: &dyn Fn() -> Result<()>,
+    ) -> Result<Vec<Arc<OwnedTile>>> {
+        let [a, b, c] = timed(comm, report, Phase::Read, || {
+            self.load(comm, results).and_then(|tiles| loaded().map(|()| tiles))
+        })?;
+        let (result, [m, n, k], mut product) = (c.expect("the result has a tile"), self.sizes, self.product);
+        let earlier =
+            |side: usize| results.get(&self.arrays[side].as_ref()?.ready_as(self.cell())?.slot.name).cloned();
+        let a = a.or_else(|| earlier(0));
+        let (b, c) = (b.or_else(|| earlier(1)).or(a.clone()), result.borrow());
+        let operands = match (&self.schedule, &a, &b) {
+            (Some(_), Some(a), Some(b)) => [a.borrow(), b.borrow()],
+            // Empty parts of C stand in for operands that are not read.
+            _ => {
+                product.ops = Default::default();
+                [c.clone().slice([0..m, 0..0]), c.clone().slice([0..0, 0..n])]
+            }
+        };
+        let expect = || {
+            Check::before(&product, &operands[0], &operands[1], &c)
+                .map_err(|failure| failure.hint("verify = false multiplies without the check"))
+        };
+        let check = timed(comm, report, Phase::Verify, || self.verify.then(expect).transpose())?;
+        let (schedule, told) = self.schedule.clone().unzip();
+        let tiles = [operands[0].clone(), operands[1].clone(), c.clone()];
+        let (call, before) =
+            (Call { product, tiles, after: [0; 2], turned: [false; 2], schedule }, comm.device().energy());
+        timed(comm, report, Phase::Compute, || call.run(operands))?;
+        report.energy_joules = energy_since(comm, before)?;
+        report.residual =
+            timed(comm, report, Phase::Verify, || check.map(|check| check.after(&c)).transpose())?;
+
+        let flops = product.scalar.flops() * m as f64 * n as f64 * k as f64;
+        (report.rate, report.rate_unit) = (flops / 1e9 / report.compute_seconds, "GFLOP/s");
+        let dims = |side: usize| {
+            self.arrays[side].as_ref().or(self.arrays[0].as_ref()).map(Array::dims).unwrap_or_default()
+        };
+        (report.inputs, report.grid) =
+            (vec![("a", dims(0)), ("b", dims(1))], self.result.layout.arrangement().0);
+        let moved = told
+            .as_ref()
+            .map_or([0; 2], |told| [told.bytes_sent, told.bytes_uploaded + told.bytes_downloaded]);
+        [report.network_bandwidth, report.link_bandwidth] =
+            moved.map(|bytes| bytes as f64 / 1e9 / report.compute_seconds);
+        report.schedule = told;
+        drop((call, c));
+        Ok(vec![result])
+    }
+}
+
+/// The joules that all ranks' devices have used since this one's counter read `before`. Every rank must call it.
+fn energy_since(comm: &Comm, before: Option<f64>) -> Result<Option<f64>> {
+    let own = &comm.topology().ranks()[comm.member(comm.rank())];
+    let used = before.zip(comm.device().energy()).map(|(before, now)| now - before);
+    let all = comm.share("measure energy", Ok(Some(((own.host.clone(), own.device.id.clone()), used))))?;
+    let sum: Option<f64> = all.into_iter().collect::<std::collections::BTreeMap<_, _>>().into_values().sum();
+    // The counter moves about ten times a second, so it misses a short product.
+    Ok(sum.filter(|&joules| joules > 0.0))
+}
