@@ -99,8 +99,9 @@ struct Inner {
     info: DeviceInfo,
 }
 
-/// How much freed memory a pool keeps, in host memory and on a GPU.
-const IDLE_LIMITS: [usize; 2] = [512 << 20, 4 << 30];
+/// How much freed host memory a pool keeps. On a GPU it keeps a quarter of the memory, so that a product
+/// finds the last one's workspace.
+const IDLE_HOST: usize = 512 << 20;
 
 impl Device {
     /// Opens the device of `backend` that falls to `local_rank`, with `threads` host threads.
@@ -114,14 +115,12 @@ impl Device {
             #[cfg(feature = "testing")]
             Backend::Strict => strict::open(&threads),
         };
-        let idle_limit = IDLE_LIMITS[usize::from(info.backend != Backend::Cpu)];
+        let free = driver.free_memory()?.min(isize::MAX as usize / 2);
+        let idle_limit = if info.backend == Backend::Cpu { IDLE_HOST } else { free / 4 };
         Ok(Self(Arc::new(Inner {
             queues: Mutex::default(),
-            host_pool: Mutex::new(Pool::new(isize::MAX as usize / 2, IDLE_LIMITS[0])),
-            device_pool: Mutex::new(Pool::new(
-                driver.free_memory()?.min(isize::MAX as usize / 2),
-                idle_limit,
-            )),
+            host_pool: Mutex::new(Pool::new(isize::MAX as usize / 2, IDLE_HOST)),
+            device_pool: Mutex::new(Pool::new(free, idle_limit)),
             driver,
             threads,
             info,

@@ -14,7 +14,7 @@ pub(crate) struct Machine {
     pub ranks: usize,
     pub is_cpu: bool,
     /// Whether ranks take turns on one GPU, and read each other's memory.
-    is_shared: bool,
+    pub is_shared: bool,
     /// For one rank, each second: real operations, bytes over its link to the host, and bytes from other ranks.
     flops: f64,
     link: f64,
@@ -68,12 +68,14 @@ pub(crate) struct Problem {
 /// From these widths on, a GEMM runs within a few percent of its peak.
 const CPU_PANEL: usize = 512;
 const GPU_PANEL: usize = 2048;
+/// Streamed panels start narrow, so they can end wider.
+const STREAMED_PANEL: usize = 4096;
 /// On a shared GPU, each panel costs a switch between the ranks.
 const SHARED_PANEL: usize = 8192;
 /// Rather than go below this, C is cut into blocks.
 const NARROW_PANEL: usize = 256;
 /// Matrices in host memory are streamed from this many bytes for a rank on.
-const STREAMED_BYTES: usize = 24 << 20;
+const STREAMED_BYTES: usize = 128 << 20;
 /// A round of messages takes as long as this many more bytes.
 const ROUND_BYTES: f64 = 65536.0;
 
@@ -182,6 +184,7 @@ impl Problem {
         let efficient = match machine {
             Machine { is_cpu: true, .. } => CPU_PANEL,
             Machine { is_shared: true, .. } if !is_streaming => SHARED_PANEL,
+            Machine { is_shared: false, .. } if is_streaming => STREAMED_PANEL,
             _ => GPU_PANEL,
         };
         // Small tiles get wider panels, so that a step is worth its messages. With nothing to move, one GEMM
@@ -201,10 +204,10 @@ impl Problem {
             tile,
             block: [tile[0], tile[1]],
             width: tuning.panel.unwrap_or(worthwhile.max(efficient)).min(tile[2]),
-            slots: tuning.look_ahead.map_or(if is_streaming { 6 } else { 3 }, |ahead| ahead.min(63) + 1),
+            slots: tuning.look_ahead.map_or(if is_streaming { 5 } else { 3 }, |ahead| ahead.min(63) + 1),
             has_slots,
             accumulators: 1 + usize::from(self.is_pipelined),
-            tail: 1,
+            tail: 0,
             strip: tile[0],
         }
     }
@@ -269,10 +272,8 @@ impl Problem {
     fn add_tail(&self, machine: &Machine, schedule: &mut Schedule) {
         const STRIPS: usize = 16;
         let (size, [rows, cols]) = (self.scalar.size(), schedule.block);
-        // The panels that take a little longer to multiply than the block takes to download.
-        let panels =
-            1.15 * size as f64 * machine.flops / (machine.link * self.scalar.flops() * schedule.width as f64);
-        schedule.tail = (panels.ceil() as usize).min(schedule.slots.saturating_sub(2)).max(1);
+        // It takes a little longer to multiply than the block takes to download.
+        schedule.tail = (1.25 * size as f64 * machine.flops / (machine.link * self.scalar.flops())) as usize;
         schedule.strip = rows.div_ceil(STRIPS).max((machine.piece / 4).div_ceil(cols * size));
         if schedule.strip > 128 {
             schedule.strip = schedule.strip.next_multiple_of(128);

@@ -36,8 +36,8 @@ pub(super) fn panels(
         while !piece.is_empty() {
             if line[line.len() - 1].width == *most {
                 line.push(empty());
-                // A panel takes about three fifths as long to upload as to multiply.
-                *most = (*most + most.div_ceil(2)).next_multiple_of(first.div_ceil(2)).min(width);
+                // A panel of a square product takes about three quarters as long to upload as to multiply.
+                *most = (*most + most.div_ceil(4)).next_multiple_of(first.div_ceil(2)).min(width);
             }
             let panel = line.last_mut().expect("a line starts with a panel");
             let len = piece.len().min(*most - panel.width);
@@ -51,6 +51,8 @@ pub(super) fn panels(
             (piece.start, panel.width) = (piece.start + len, panel.width + len);
         }
     }
+    // What is left over goes among the narrow ones.
+    lines.values_mut().for_each(|(line, _)| line.sort_by_key(|panel| panel.width));
     let mut all: Vec<_> = lines.into_values().flat_map(|(line, _)| line.into_iter().enumerate()).collect();
     all.sort_by_key(|(turn, _)| *turn);
     all.extend(all.is_empty().then(Default::default));

@@ -191,7 +191,6 @@ impl<'a> Call<'a> {
             comm,
             &[Stage::new(*product, schedule, usable.clone(), [0; 2], [true; 2])],
             schedule.buffers(c.size),
-            piece,
         )?;
         carry(comm, piece, "download", schedule.copied[2].then_some([&usable[2], &lined_up[2]]))?;
         drop(usable);
@@ -261,7 +260,7 @@ pub(super) fn run_all(comm: &Comm, calls: &[Call<'_>]) -> Result<()> {
                 [index == 0, index == last],
             ))
         });
-        summa::run(comm, &stages.collect::<Vec<_>>(), buffers, Machine::of(comm).piece)?;
+        summa::run(comm, &stages.collect::<Vec<_>>(), buffers)?;
         done += last + 1;
     }
     Ok(())

@@ -36,7 +36,7 @@ pub(crate) struct Schedule {
     pub has_slots: [bool; 2],
     /// How many blocks can be under way. Unless they are summed or streamed, they lie in C itself.
     pub accumulators: usize,
-    /// The last block finishes these last panels a strip of so many rows at a time, so that its
+    /// The last block finishes this much of k a strip of so many rows at a time, so that its
     /// download runs behind the multiplying.
     pub tail: usize,
     pub strip: usize,
@@ -156,7 +156,7 @@ impl Schedule {
             .filter_map(|index| Some(redistribution_scratch(moved(index)?, &self.layouts[index], size)))
             .fold(0, usize::max);
         let bounce = usize::from(problem.is_pageable && (crosses(self.streamed) || crosses(self.copied)))
-            * 3
+            * 2
             * Ferry::BUFFERS
             * machine.piece;
         GemmSchedule {

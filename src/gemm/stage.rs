@@ -70,8 +70,7 @@ impl<'a> Stage<'a> {
         };
         // Nothing hides the first upload, so the first panels are narrow.
         let is_ramped = ends[0] && schedule.streamed[..2].contains(&true);
-        let panels =
-            [is_ramped.then(|| cut(width.div_ceil(8).max(256.min(width.div_ceil(2))))), Some(cut(*width))];
+        let panels = [is_ramped.then(|| cut(width.div_ceil(2).min(256))), Some(cut(*width))];
         Self {
             product,
             schedule,
@@ -152,16 +151,16 @@ impl Block<'_, '_> {
 
     /// How many of its last panels it finishes together, and the strips of its rows in which it does.
     pub fn tail(&self) -> (usize, impl Iterator<Item = Range<usize>> + Clone + use<>) {
-        let (rows, Schedule { tail, strip, .. }) = (self.ranges[0].len(), self.stage.schedule);
+        let (rows, Schedule { tail, strip, slots, .. }) = (self.ranges[0].len(), self.stage.schedule);
         // The next block hides the download of any other.
         let (tail, strip) = if self.ends_stage && self.stage.is_last && *strip < rows {
             (*tail, *strip)
         } else {
-            (1, rows.max(1))
+            (0, rows.max(1))
         };
-        (
-            tail.min(self.panels.len()),
-            (0..rows.max(1)).step_by(strip).map(move |top| top..rows.min(top + strip)),
-        )
+        let widths =
+            self.panels.iter().rev().scan(0, |sum, panel| Some(std::mem::replace(sum, *sum + panel.width)));
+        let count = widths.take_while(|&sum| sum < tail).count().min(slots - 1).max(1);
+        (count, (0..rows.max(1)).step_by(strip).map(move |top| top..rows.min(top + strip)))
     }
 }

@@ -17,6 +17,7 @@ use futures_util::future::{try_join, try_join4};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 
 use super::delivery::Delivery;
+use super::model::Machine;
 use super::panels::Panel;
 use super::schedule::Buffers;
 use super::stage::{Block, Stage};
@@ -57,6 +58,11 @@ struct Summa<'a> {
     stages: &'a [Stage<'a>],
     /// The slots of A and of B, and the accumulators.
     rings: [Vec<Region<'a>>; 3],
+    /// A and B take turns on one. A copy engine would let two streams starve each other.
+    ferry: RefCell<Ferry<'a>>,
+    /// How far loading may be ahead of the panels that have been shared, which are counted.
+    lead: usize,
+    shared: [Cell<usize>; 2],
     loading: [Relay<Loading<'a>>; 2],
     arrived: [Relay<Region<'a>>; 2],
     /// For each panel, the end of the last GEMM that reads it.
@@ -71,7 +77,8 @@ struct Summa<'a> {
 }
 
 /// Runs products that are lined up with their cubes. Every rank must call it.
-pub(super) fn run(comm: &Comm, stages: &[Stage<'_>], buffers: Buffers, piece: usize) -> Result<()> {
+pub(super) fn run(comm: &Comm, stages: &[Stage<'_>], buffers: Buffers) -> Result<()> {
+    let Machine { piece, is_shared, .. } = Machine::of(comm);
     let memory = comm.agree_on("gemm", Allocation::new(comm.device(), Space::Device, buffers.total()))?;
     let mut end = 0;
     let mut carve = |len: usize| {
@@ -87,6 +94,10 @@ pub(super) fn run(comm: &Comm, stages: &[Stage<'_>], buffers: Buffers, piece: us
         comm,
         stages,
         rings: counts.map(|(len, count)| (0..count).map(|_| carve(len)).collect()),
+        ferry: comm.or_poison(Ferry::new(comm.device(), piece))?.into(),
+        // Ranks on one GPU share its link too, where one's later panels would hold up another's earlier ones.
+        lead: if is_shared { 2 } else { buffers.slots },
+        shared: Default::default(),
         loading: Default::default(),
         arrived: Default::default(),
         read: Default::default(),
@@ -96,7 +107,7 @@ pub(super) fn run(comm: &Comm, stages: &[Stage<'_>], buffers: Buffers, piece: us
         stages_done: 0.into(),
     };
     let inbox = carve(buffers.inbox);
-    let side = |side| try_join(summa.load(side, piece), summa.share(side));
+    let side = |side| try_join(summa.load(side), summa.share(side));
     let mut all = std::pin::pin!(try_join4(
         summa.deliver(inbox, piece),
         side(0),
@@ -124,13 +135,16 @@ impl<'a> Summa<'a> {
         })
     }
 
-    async fn load(&self, side: usize, piece: usize) -> Result<()> {
-        let (mut ferry, slots) = (Ferry::new(self.comm.device(), piece)?, &self.rings[side]);
+    async fn load(&self, side: usize) -> Result<()> {
+        let (ferry, slots) = (&self.ferry, &self.rings[side]);
         for (number, (Block { stage, ranges, .. }, _, panel)) in self.panels().enumerate() {
             if number >= slots.len() {
                 reach(&self.read[side].take().await).await?;
             }
-            progress::until(|| (self.stages_done.get() >= stage.after[side]).then_some(())).await;
+            let is_due = || {
+                self.stages_done.get() >= stage.after[side] && number < self.shared[side].get() + self.lead
+            };
+            progress::until(|| is_due().then_some(())).await;
             let (outer, is_own) = (&ranges[side], stage.root(side, panel) == stage.place(side));
             let mut parts = panel.local[side]
                 .iter()
@@ -147,13 +161,14 @@ impl<'a> Summa<'a> {
                 (stage.shaped(side, slots[number % slots.len()], outer.len(), panel.width), Instant::now());
             let mut at = 0;
             for (part, inner) in parts.by_ref().zip(&panel.local[side]) {
-                ferry.push(part, stage.cut(side, slot, 0..outer.len(), at..at + inner.len()));
+                ferry.borrow_mut().push(part, stage.cut(side, slot, 0..outer.len(), at..at + inner.len()));
                 at += inner.len();
             }
-            progress::until_true(|| ferry.advance()).await?;
-            self.loading[side]
-                .put((slot, (at > 0).then(|| ferry.record().map(|event| (started, event))).transpose()?));
-            // The uploads of A and B take turns on the link.
+            progress::until_true(|| ferry.borrow_mut().advance()).await?;
+            self.loading[side].put((
+                slot,
+                (at > 0).then(|| ferry.borrow_mut().record().map(|event| (started, event))).transpose()?,
+            ));
             progress::pause().await;
         }
         Ok(())
@@ -186,7 +201,11 @@ impl<'a> Summa<'a> {
         let loading =
             stream::iter(self.panels()).then(|step| async move { (step, self.loading[side].take().await) });
         let arriving = loading.map(|(step, loading)| arrive(step, loading)).buffered(self.rings[side].len());
-        arriving.map_ok(|data| self.arrived[side].put(data)).try_collect().await
+        let hand_on = |data| {
+            self.shared[side].set(self.shared[side].get() + 1);
+            self.arrived[side].put(data);
+        };
+        arriving.map_ok(hand_on).try_collect().await
     }
 
     async fn multiply(&self) -> Result<()> {
@@ -199,13 +218,18 @@ impl<'a> Summa<'a> {
                 let panel = self.next_panel().await;
                 self.release(self.add(&mut queue, &block, sum, index, panel, all.clone()).await?);
             }
-            let mut held = Vec::with_capacity(tail);
+            // The upper strips get all but the last panel while that is still on its way, so that they leave early.
+            let (mut held, last) = (Vec::with_capacity(tail), block.panels.len() - 1);
+            let upper = 0..strips.clone().nth(strips.clone().count() / 2).map_or(0, |strip| strip.start);
+            for index in body..=last {
+                held.push(self.next_panel().await);
+                if index < last {
+                    self.add(&mut queue, &block, sum, index, held[index - body], upper.clone()).await?;
+                }
+            }
             for strip in strips {
-                for (nth, index) in (body..block.panels.len()).enumerate() {
-                    if nth == held.len() {
-                        held.push(self.next_panel().await);
-                    }
-                    self.add(&mut queue, &block, sum, index, held[nth], strip.clone()).await?;
+                for index in if strip.start < upper.end { last } else { body }..=last {
+                    self.add(&mut queue, &block, sum, index, held[index - body], strip.clone()).await?;
                 }
                 self.finished.put(queue.record()?);
             }

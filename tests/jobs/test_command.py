@@ -25,7 +25,9 @@ class Commands(JobTest):
         for part in [
             "a 6x4",
             "/C 6x6 f64",
-            "grid 1x2",
+            "  grid ",
+            "stationary",
+            "GB/s between ranks",
             f"backend {BACKENDS[-1]}",
             "route ipc",
             "GFLOP/s",
@@ -72,7 +74,8 @@ class Commands(JobTest):
             for line in self.command("bench", "gemm", *arguments, ranks=2).stdout.splitlines()
         ]
         self.assertEqual(
-            [line["case"] for line in lines], ["gemm c64 64x64x64 on 1x2", "gemm c64 30x20x10 on 2x1"]
+            [line["case"] for line in lines],
+            [f"gemm c64 NN {size}, device memory" for size in ("64x64x64", "30x20x10")],
         )
         for line in lines:
             self.assertTrue(
@@ -148,7 +151,7 @@ class Keys(JobTest):
             (["6x4", "4 and 6 differ", 'transa = "T"'], {"transb": "N"}),
             (["6x6", "`c` is 6x4"], {"beta": 1, "c": RANDOM}),
             (["`alpha` is complex"], {"alpha": [0, 1], "dtype": "f64"}),
-            (["bytes) of device memory", "bytes) is available"], {"a": {"random": [2**40, 4]}}),
+            (["bytes) of host memory", "bytes) is available"], {"a": {"random": [2**40, 4]}}),
         ]:
             with self.subTest(words=words):
                 self.write_job({**STEP, **change})
