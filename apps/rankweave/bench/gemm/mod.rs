@@ -1,117 +1,25 @@
 //! `rankweave bench gemm`.
 
+mod arguments;
+mod data;
 mod peers;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::num::NonZeroUsize;
 
-use rankweave::ndarray::Array2;
+pub use arguments::Arguments;
+use arguments::Memory;
+use data::{Matrix, check_alike, element};
 use rankweave::num_complex::{Complex32, Complex64};
 use rankweave::{
-    Backend, Comm, DistMatrix, DistView, DistViewMut, Gemm, Grid, Layout, Op, Options, Pipeline, Result,
-    Scalar, Strategy, Transfer, Transport, View, ViewMut,
+    Backend, Comm, DistMatrix, Gemm, Grid, Layout, Op, Options, Pipeline, Result, Scalar, Transfer, Transport,
 };
 use serde_json::json;
 
 use super::baselines::{Baseline, is_gpu};
-use super::{Method, compare, noise};
+use super::{Method, compare};
+use crate::info;
 use crate::launch::{Failure, Ranks, launch, say};
-use crate::{Common, info};
-
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// N or MxNxK, several with commas [default: 16384 on a GPU, 2048 on the CPU]
-    #[arg(long, value_delimiter = ',', value_parser = sizes::<3>)]
-    size: Vec<[usize; 3]>,
-    /// Instead, each power of two from 256 to that, in pinned memory: it shows where streaming starts to win
-    #[arg(long, conflicts_with = "size")]
-    sweep: bool,
-    /// Where the matrices start and end [default: device]
-    #[arg(long)]
-    memory: Option<Memory>,
-    /// How they get from the host to a GPU
-    #[arg(long, default_value = "auto")]
-    transfer: Mode,
-    /// Multiply the transpose of A
-    #[arg(long)]
-    transa: bool,
-    /// Multiply the transpose of B
-    #[arg(long)]
-    transb: bool,
-    /// Time a pipeline of so many products, each with matrices of its own
-    #[arg(long, default_value = "1")]
-    products: NonZeroUsize,
-    /// The element type
-    #[arg(long, default_value = "f64", ignore_case = true)]
-    dtype: Dtype,
-    /// The process grid, PxQ [default: chosen from each matrix's shape]
-    #[arg(long, value_parser = sizes::<2>)]
-    grid: Option<[usize; 2]>,
-    /// The block size, N or RxC [default: one block for each rank]
-    #[arg(long, value_parser = sizes::<2>)]
-    block: Option<[usize; 2]>,
-    /// The matrix that stays where it is [default: chosen by the cost model, as are the next two]
-    #[arg(long, ignore_case = true)]
-    stationary: Option<Kept>,
-    /// The panel width
-    #[arg(long)]
-    panel: Option<NonZeroUsize>,
-    /// The panels that travel while one is multiplied
-    #[arg(long)]
-    look_ahead: Option<usize>,
-    /// Time only these baselines, several with commas [default: all that apply]
-    #[arg(long, value_delimiter = ',', value_parser = ["cublas", "faer", "copy", "stream", "cublasxt", "memcpy", "link", "scalapack", "none"])]
-    baselines: Vec<String>,
-    /// Write a timeline of one more run of the last case to this file
-    #[arg(long, value_name = "FILE")]
-    trace: Option<std::path::PathBuf>,
-    /// How often to time each method
-    #[arg(long, default_value = "9")]
-    repeats: NonZeroUsize,
-    #[command(flatten)]
-    common: Common,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Dtype {
-    F32,
-    F64,
-    C64,
-    C128,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-enum Memory {
-    Device,
-    /// Rankweave's host memory
-    Pinned,
-    /// Ordinary ndarray arrays
-    Pageable,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Mode {
-    Auto,
-    Copy,
-    Stream,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Kept {
-    A,
-    B,
-    C,
-}
-
-/// `N` sizes with an x between them, or one that stands for all.
-fn sizes<const N: usize>(text: &str) -> Result<[usize; N], String> {
-    let sizes: Option<Vec<_>> =
-        text.split('x').map(|size| size.parse().ok().filter(|&size| size > 0)).collect();
-    let all =
-        sizes.and_then(|sizes| if let [only] = sizes[..] { Some([only; N]) } else { sizes.try_into().ok() });
-    all.ok_or_else(|| format!("expected one positive number, or {N} with an x between them"))
-}
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -125,12 +33,6 @@ impl Case {
         let [m, n, k] = self.sizes;
         [self.ops[0].shape([m, k]), self.ops[1].shape([k, n]), [m, n]]
     }
-}
-
-/// The same on any grid.
-fn element<T: Scalar>(matrix: usize, shape: [usize; 2], i: usize, j: usize) -> T {
-    let index = (matrix as u64 + 1) << 60 | (2 * (i * shape[1] + j)) as u64;
-    T::narrow(Complex64::new(noise(index), noise(index + 1)))
 }
 
 pub fn main(arguments: &Arguments) -> u8 {
@@ -161,86 +63,6 @@ pub fn main(arguments: &Arguments) -> u8 {
             .map_err(Failure::at_start)
     };
     launch(arguments.common.overrides().options().map(|options| (options.clone(), options)), work, |_| None)
-}
-
-enum Matrix<T> {
-    Library(DistMatrix<T>),
-    Own(Layout, Array2<T>),
-}
-
-impl<T: Scalar> Matrix<T> {
-    fn new(
-        comm: &Comm,
-        arguments: &Arguments,
-        memory: Memory,
-        index: usize,
-        shape: [usize; 2],
-    ) -> Result<Self> {
-        let layout = arguments.grid.map_or(Ok(Grid::for_shape(comm.size(), shape)), |[p, q]| Grid::new(p, q));
-        let layout = layout.and_then(|grid| {
-            arguments.block.map_or_else(
-                || Layout::blocked(shape, grid),
-                |block| Layout::block_cyclic(shape, block, grid),
-            )
-        });
-        let layout = comm.agree(layout)?;
-        let mut matrix = if memory == Memory::Device {
-            DistMatrix::zeros(comm, &layout)
-        } else {
-            DistMatrix::zeros_on_host(comm, &layout)
-        }?;
-        comm.agree(matrix.fill(|i, j| element(index, shape, i, j)))?;
-        Ok(if memory == Memory::Pageable {
-            Self::Own(layout, comm.agree(matrix.to_local())?)
-        } else {
-            Self::Library(matrix)
-        })
-    }
-
-    fn view<'a>(&'a self, comm: &'a Comm) -> Result<DistView<'a, T>> {
-        match self {
-            Self::Library(matrix) => Ok(matrix.view()),
-            Self::Own(layout, tile) => DistView::from_local(comm, layout, tile.view()),
-        }
-    }
-
-    fn view_mut<'a>(&'a mut self, comm: &'a Comm) -> Result<DistViewMut<'a, T>> {
-        match self {
-            Self::Library(matrix) => Ok(matrix.view_mut()),
-            Self::Own(layout, tile) => DistViewMut::from_local(comm, layout, tile.view_mut()),
-        }
-    }
-
-    fn tile(&self) -> Result<View<'_, T>> {
-        match self {
-            Self::Library(matrix) => Ok(matrix.tile()),
-            Self::Own(_, tile) => tile.view().try_into(),
-        }
-    }
-
-    fn tile_mut(&mut self) -> Result<ViewMut<'_, T>> {
-        match self {
-            Self::Library(matrix) => Ok(matrix.tile_mut()),
-            Self::Own(_, tile) => tile.view_mut().try_into(),
-        }
-    }
-}
-
-impl Arguments {
-    fn gemm<T: Scalar>(&self, [op_a, op_b]: [Op; 2]) -> Gemm<T> {
-        let strategy = self.stationary.map_or(Strategy::Auto, |kept| {
-            [Strategy::KeepA, Strategy::KeepB, Strategy::KeepC][kept as usize]
-        });
-        let transfer = [Transfer::Auto, Transfer::Copy, Transfer::Stream][self.transfer as usize];
-        let gemm = Gemm::new().op_a(op_a).op_b(op_b).strategy(strategy).transfer(transfer);
-        self.look_ahead
-            .into_iter()
-            .fold(self.panel.iter().fold(gemm, |gemm, width| gemm.panel(width.get())), Gemm::look_ahead)
-    }
-
-    fn wants(&self, baseline: &str) -> bool {
-        self.baselines.is_empty() || self.baselines.iter().any(|name| name == baseline)
-    }
 }
 
 /// `alone` has only this rank.
@@ -344,26 +166,6 @@ fn measure<T: Scalar>([comm, alone]: [&Comm; 2], arguments: &Arguments, case: Ca
         format!("{memory:?} memory{}", if count > 1 { format!(", {count} products") } else { String::new() })
             .to_lowercase();
     report::<T>(comm, arguments, case, &title, (times[0], others), residual, schedule(gemm)?);
-    Ok(())
-}
-
-/// Fails unless two tiles, which are sums of `terms` products of numbers below 1, agree but for rounding.
-fn check_alike<T: Scalar>(comm: &Comm, one: View<'_, T>, other: View<'_, T>, terms: usize) -> Result<()> {
-    let (mut rows, mut stream) = ([(); 2].map(|()| vec![T::zero(); one.shape()[1]]), comm.device().stream()?);
-    let limit = terms as f64
-        * if size_of::<T>() / (1 + usize::from(T::TYPE.is_complex())) == 8 { 1e-14 } else { 1e-5 };
-    for row in 0..one.shape()[0] {
-        let [first, second] = &mut rows;
-        stream.scope(|queue| {
-            queue.copy(one.block(row..=row, ..), first).and(queue.copy(other.block(row..=row, ..), second))
-        })?;
-        if !rows[0].iter().zip(&rows[1]).all(|(x, y)| (x.widen() - y.widen()).norm_sqr() <= limit * limit) {
-            return Err(rankweave::Error::new(
-                rankweave::ErrorKind::Verification,
-                format!("a pipelined result is wrong in row {row}"),
-            ));
-        }
-    }
     Ok(())
 }
 

@@ -1,0 +1,118 @@
+//! The options of `rankweave bench gemm`.
+
+use std::num::NonZeroUsize;
+
+use rankweave::{Gemm, Op, Scalar, Strategy, Transfer};
+
+use crate::Common;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// N or MxNxK, several with commas [default: 16384 on a GPU, 2048 on the CPU]
+    #[arg(long, value_delimiter = ',', value_parser = sizes::<3>)]
+    pub size: Vec<[usize; 3]>,
+    /// Instead, each power of two from 256 to that, in pinned memory: it shows where streaming starts to win
+    #[arg(long, conflicts_with = "size")]
+    pub sweep: bool,
+    /// Where the matrices start and end [default: device]
+    #[arg(long)]
+    pub memory: Option<Memory>,
+    /// How they get from the host to a GPU
+    #[arg(long, default_value = "auto")]
+    pub transfer: Mode,
+    /// Multiply the transpose of A
+    #[arg(long)]
+    pub transa: bool,
+    /// Multiply the transpose of B
+    #[arg(long)]
+    pub transb: bool,
+    /// Time a pipeline of so many products, each with matrices of its own
+    #[arg(long, default_value = "1")]
+    pub products: NonZeroUsize,
+    /// The element type
+    #[arg(long, default_value = "f64", ignore_case = true)]
+    pub dtype: Dtype,
+    /// The process grid, PxQ [default: chosen from each matrix's shape]
+    #[arg(long, value_parser = sizes::<2>)]
+    pub grid: Option<[usize; 2]>,
+    /// The block size, N or RxC [default: one block for each rank]
+    #[arg(long, value_parser = sizes::<2>)]
+    pub block: Option<[usize; 2]>,
+    /// The matrix that stays where it is [default: chosen by the cost model, as are the next two]
+    #[arg(long, ignore_case = true)]
+    pub stationary: Option<Kept>,
+    /// The panel width
+    #[arg(long)]
+    pub panel: Option<NonZeroUsize>,
+    /// The panels that travel while one is multiplied
+    #[arg(long)]
+    pub look_ahead: Option<usize>,
+    /// Time only these baselines, several with commas [default: all that apply]
+    #[arg(long, value_delimiter = ',', value_parser = ["cublas", "faer", "copy", "stream", "cublasxt", "memcpy", "link", "scalapack", "none"])]
+    pub baselines: Vec<String>,
+    /// Write a timeline of one more run of the last case to this file
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<std::path::PathBuf>,
+    /// How often to time each method
+    #[arg(long, default_value = "9")]
+    pub repeats: NonZeroUsize,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Dtype {
+    F32,
+    F64,
+    C64,
+    C128,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Memory {
+    Device,
+    /// Rankweave's host memory
+    Pinned,
+    /// Ordinary ndarray arrays
+    Pageable,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Mode {
+    Auto,
+    Copy,
+    Stream,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Kept {
+    A,
+    B,
+    C,
+}
+
+/// `N` sizes with an x between them, or one that stands for all.
+fn sizes<const N: usize>(text: &str) -> Result<[usize; N], String> {
+    let sizes: Option<Vec<_>> =
+        text.split('x').map(|size| size.parse().ok().filter(|&size| size > 0)).collect();
+    let all =
+        sizes.and_then(|sizes| if let [only] = sizes[..] { Some([only; N]) } else { sizes.try_into().ok() });
+    all.ok_or_else(|| format!("expected one positive number, or {N} with an x between them"))
+}
+
+impl Arguments {
+    pub fn gemm<T: Scalar>(&self, [op_a, op_b]: [Op; 2]) -> Gemm<T> {
+        let strategy = self.stationary.map_or(Strategy::Auto, |kept| {
+            [Strategy::KeepA, Strategy::KeepB, Strategy::KeepC][kept as usize]
+        });
+        let transfer = [Transfer::Auto, Transfer::Copy, Transfer::Stream][self.transfer as usize];
+        let gemm = Gemm::new().op_a(op_a).op_b(op_b).strategy(strategy).transfer(transfer);
+        self.look_ahead
+            .into_iter()
+            .fold(self.panel.iter().fold(gemm, |gemm, width| gemm.panel(width.get())), Gemm::look_ahead)
+    }
+
+    pub fn wants(&self, baseline: &str) -> bool {
+        self.baselines.is_empty() || self.baselines.iter().any(|name| name == baseline)
+    }
+}
