@@ -1,5 +1,5 @@
 TARGET := $(or $(CARGO_TARGET_DIR),target)
-JOB_TESTS := RANKWEAVE=$(TARGET)/debug/rankweave scripts/python -m unittest discover -v -s tests/jobs
+JOB_TESTS := RANKWEAVE=$(TARGET)/debug/rankweave scripts/job-tests
 
 .PHONY: build run test test-slow
 
@@ -21,4 +21,4 @@ test:
 test-slow:
 	@scripts/install-packages test
 	cargo test --locked --test suite -- --ignored --test-threads 1
-	RANKWEAVE_TEST_SLOW=1 $(JOB_TESTS) -k over_2_gib
+	RANKWEAVE_TEST_SLOW=1 $(JOB_TESTS) test_files.py -k over_2_gib

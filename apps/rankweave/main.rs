@@ -7,6 +7,7 @@ mod launch;
 mod plan;
 mod progress;
 mod run;
+mod trace;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

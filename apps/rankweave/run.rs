@@ -1,15 +1,14 @@
 //! `rankweave run`.
 
 use std::cell::RefCell;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use rankweave::{Backend, Error, ErrorKind, Job, Overrides, Result};
+use rankweave::{Backend, Job, Overrides};
 use serde_json::json;
 
 use crate::launch::{BAD_INPUT, Failure, Ranks, launch, say};
 use crate::progress::Progress;
-use crate::{Common, info};
+use crate::{Common, info, trace};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -35,29 +34,6 @@ pub struct Arguments {
     trace: Option<PathBuf>,
 }
 
-/// Refuses a trace that cannot be written, or would replace something else than an earlier trace.
-fn check_trace(path: &Path, job: &Job, force: bool) -> Result<()> {
-    let refused = |why: &str| {
-        Err(Error::new(ErrorKind::Invalid, format!("cannot write the trace {}: {why}", path.display())))
-    };
-    let place = |path: &Path| {
-        Some(std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?.join(path.file_name()?))
-    };
-    let mut start = [0; 18];
-    match std::fs::metadata(path) {
-        _ if place(path).is_none() => refused("its folder does not exist"),
-        _ if place(path) == place(job.output()) => refused("that is the job's output"),
-        Ok(existing) if !existing.is_file() => refused("it exists and is not a file"),
-        Ok(existing) if !force && existing.len() > 0 => {
-            match std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)) {
-                Ok(()) if start == *b"{\"rankweave_trace\"" => Ok(()),
-                _ => refused("it exists and is not a trace; name another, or give --force"),
-            }
-        }
-        _ => Ok(()),
-    }
-}
-
 pub fn main(arguments: &Arguments) -> u8 {
     let overrides = arguments.output.iter().fold(arguments.common.overrides(), Overrides::output);
     let job = Job::load(&arguments.job, &overrides.force(arguments.force));
@@ -69,7 +45,7 @@ pub fn main(arguments: &Arguments) -> u8 {
             return Ok(());
         }
         if let Some(path) = &arguments.trace {
-            comm.agree(if comm.rank() == 0 { check_trace(path, &job, arguments.force) } else { Ok(()) })?;
+            trace::check(comm, path, Some(job.output()), arguments.force)?;
             comm.start_trace()?;
         }
         let (mut run, progress) = (job.start(comm).map_err(Failure::at_start)?, Progress::new(comm));

@@ -1,6 +1,6 @@
 //! Reductions.
 //!
-//! Rankweave's own sends each rank a share of everyone's data, which it combines on its device in
+//! Rankweave's own sends each rank a share of everyone's data, which it combines where the data lies, in
 //! order of rank. A blocking call leaves the work to NCCL or MPI where they do it better.
 
 use std::any::type_name;
@@ -49,9 +49,10 @@ impl Combine {
         self.check().and(comm.check_rank("root", root.unwrap_or(0))).and(comm.device().check_owns(data))
     }
 
-    /// Room for a share of `len` bytes from each rank.
-    fn room(comm: &Comm, len: usize) -> Result<Allocation> {
-        Allocation::new(comm.device(), Space::Device, len.saturating_mul(comm.size()))
+    /// Room for a share like this from each rank.
+    fn room(comm: &Comm, share: Region<'_>) -> Result<Allocation> {
+        let space = if share.on_device() { Space::Device } else { Space::Host };
+        Allocation::new(comm.device(), space, share.len().saturating_mul(comm.size()))
     }
 
     fn rows<'a>(comm: &Comm, room: &'a Allocation) -> Pieces<'a> {
@@ -71,14 +72,19 @@ impl Combine {
         let rows = Self::rows(comm, room);
         exchange(comm, key, shares, &rows).await?;
         let combined = async {
-            let mut stream = comm.device().urgent_stream()?;
+            let device = comm.device();
+            let mut stream =
+                if room.region().on_device() { device.urgent_stream() } else { device.host_stream() }?;
             let mut queue = stream.queue();
             let (first, terms) = (rows[0].1, rows.iter().map(|(_, row)| *row).collect());
-            let is_direct = |recv: &Region<'_>| recv.is_contiguous() && recv.on_device() == first.on_device();
+
             if !first.is_empty() {
-                queue.fold(&[Folding { to: recv.filter(is_direct).unwrap_or(first), terms }], self.fold)?;
+                queue.fold(
+                    &[Folding { to: recv.filter(Region::is_contiguous).unwrap_or(first), terms }],
+                    self.fold,
+                )?;
             }
-            recv.filter(|recv| !is_direct(recv))
+            recv.filter(|recv| !recv.is_contiguous())
                 .map_or(Ok(()), |recv| queue.copies(&Copies::one(first, recv)))?;
             progress::until_true(|| queue.is_idle()).await
         };
@@ -89,8 +95,7 @@ impl Combine {
     pub async fn reduce(self, comm: &Comm, key: Key, root: Option<usize>, data: Region<'_>) -> Result<()> {
         let each = data.len().div_ceil(comm.size()).max(LEAST_SHARE).next_multiple_of(256);
         let share = |rank: usize| data.bytes(data.len().min(rank * each)..data.len().min((rank + 1) * each));
-        let room =
-            self.check_in_place(comm, root, data).and_then(|()| Self::room(comm, share(comm.rank()).len()));
+        let room = self.check_in_place(comm, root, data).and_then(|()| Self::room(comm, share(comm.rank())));
         let room = comm.confirm(key, &self.call(root, data), room).await?;
         let shares: Pieces<'_> = (0..data.len().div_ceil(each)).map(|rank| (rank, share(rank))).collect();
         self.scatter(comm, key, &shares, &room, None).await?;
@@ -117,8 +122,7 @@ impl Combine {
         parts: &Parts,
         recv: Region<'_>,
     ) -> Result<()> {
-        let room =
-            self.check().and(comm.device().check_owns(recv)).and_then(|()| Self::room(comm, recv.len()));
+        let room = self.check().and(comm.device().check_owns(recv)).and_then(|()| Self::room(comm, recv));
         let pieces = room
             .as_ref()
             .map_err(Clone::clone)

@@ -33,7 +33,7 @@ pub(crate) use ferry::Ferry;
 pub use held::{Readable, Writable};
 pub(crate) use held::{hold, hold_mut};
 use pool::Pool;
-pub(crate) use pool::{Allocation, Export, Space, freed_blocks};
+pub(crate) use pool::{Allocation, Export, Space, Thrift, freed_blocks};
 pub(crate) use region::{Copies, Place, Region};
 pub(crate) use shared::{PeerArena, available_host_memory};
 pub(crate) use staging::{Staging, slabs};
@@ -146,11 +146,6 @@ impl Device {
     pub fn available_memory(&self) -> usize {
         let pool = self.0.device_pool.lock();
         pool.cap - pool.in_use
-    }
-
-    /// Frees the device memory that is kept for reuse, so that what is allocated next has no slack.
-    pub(crate) fn trim(&self) {
-        self.0.device_pool.lock().trim(0);
     }
 
     /// Caps device memory at `cap`, or at a fair share for one of `sharers` ranks. Returns the cap.

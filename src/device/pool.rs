@@ -96,6 +96,8 @@ pub(crate) enum Space {
 pub(super) struct Pool {
     pub cap: usize,
     pub in_use: usize,
+    /// While this is not 0, a block is reused only for its own size.
+    pub exact: usize,
     /// Oldest first. Boxed, because regions point at a block while it moves in and out of here.
     #[expect(clippy::vec_box)]
     idle: Vec<Box<Block>>,
@@ -108,11 +110,12 @@ const IDLE_BLOCKS: usize = 256;
 
 impl Pool {
     pub fn new(cap: usize, idle_limit: usize) -> Self {
-        Self { cap, in_use: 0, idle: Vec::new(), idle_bytes: 0, idle_limit }
+        Self { cap, in_use: 0, exact: 0, idle: Vec::new(), idle_bytes: 0, idle_limit }
     }
 
     fn reuse(&mut self, len: usize) -> Option<Box<Block>> {
-        let fits = len..=(len + len / 4).min(self.cap - self.in_use).max(len);
+        let slack = if self.exact == 0 { len / 4 } else { 0 };
+        let fits = len..=(len + slack).min(self.cap - self.in_use).max(len);
         let candidates = self.idle.iter().enumerate().rev().filter(|(_, block)| fits.contains(&block.len));
         let (index, _) = candidates.min_by_key(|(_, block)| block.len)?;
         let block = self.idle.remove(index);
@@ -120,10 +123,26 @@ impl Pool {
         Some(block)
     }
 
-    pub fn trim(&mut self, bytes: usize) {
+    fn trim(&mut self, bytes: usize) {
         while self.idle_bytes > bytes || self.idle.len() > IDLE_BLOCKS {
             self.idle_bytes -= self.idle.remove(0).len;
         }
+    }
+}
+
+/// While it lives, an allocation of device memory takes no more of the cap than it asks for.
+pub(crate) struct Thrift(Device);
+
+impl Thrift {
+    pub fn new(device: &Device) -> Self {
+        device.pool(Space::Device).lock().exact += 1;
+        Self(device.clone())
+    }
+}
+
+impl Drop for Thrift {
+    fn drop(&mut self) {
+        self.0.pool(Space::Device).lock().exact -= 1;
     }
 }
 

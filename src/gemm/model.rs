@@ -306,7 +306,8 @@ impl Problem {
                 let fits = self.shrink(&mut schedule, room.min(modest));
                 let needed = sum([whole, schedule.buffers(size).total().max(sorting)]);
                 least = least.min(needed);
-                if fits && needed <= available {
+                let could_stream = Some(&transfer) != modes.last() && schedule.copied.contains(&true);
+                if fits && needed <= available && !(could_stream && schedule.is_cramped(tuning)) {
                     fitting
                         .push((self.cost(machine, &schedule) * if spills { 1.001 } else { 1.0 }, schedule));
                 }

@@ -6,8 +6,8 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::Transfer;
 use super::model::{Machine, Problem};
+use super::{Transfer, Tuning};
 use crate::device::Ferry;
 use crate::error::bytes;
 use crate::layout::{Cube, Layout};
@@ -95,6 +95,16 @@ impl Schedule {
     /// Down and across.
     pub fn blocks(&self) -> [usize; 2] {
         [0, 1].map(|dim| self.tile[dim].div_ceil(self.block[dim]))
+    }
+
+    /// Whether lack of memory has cut it down so far that streaming the matrices is quicker than holding them.
+    pub fn is_cramped(&self, tuning: &Tuning) -> bool {
+        const LEAST_PANEL: usize = 128;
+        const LEAST_BLOCK: usize = 1024;
+        // Cutting C along one side has the panels of the other broadcast again.
+        let is_costly = |side: usize| self.cube.dims()[side] > 1 || self.block[side] < LEAST_BLOCK;
+        (0..2).any(|side| self.blocks()[side] > 1 && is_costly(side))
+            || self.width < tuning.panel.unwrap_or(LEAST_PANEL).min(self.tile[2])
     }
 
     pub(super) fn has_accumulator(&self) -> bool {

@@ -9,6 +9,7 @@ use super::report::StepReport;
 use super::source::Results;
 use super::step::{Phase, timed};
 use crate::comm::Comm;
+use crate::device::Thrift;
 use crate::error::{Error, Result};
 use crate::io::{Errand, Output};
 use crate::transport::Route;
@@ -25,6 +26,8 @@ pub struct Run<'a> {
     reports: Vec<StepReport>,
     failure: Option<Error>,
     output: Output,
+    /// If a step needs nearly all device memory, neither it nor a result that is kept can afford any slack.
+    _thrift: Option<Thrift>,
     comm: Comm,
 }
 
@@ -37,7 +40,18 @@ impl<'a> Run<'a> {
         let inputs = if comm.rank() == 0 { job.inputs() } else { Vec::new() };
         let output = Output::create(comm, &job.output, inputs, job.overrides.force, &job.text, &slots)?;
         let (results, reports) = (Results::default(), Vec::new());
-        Ok(Self { job, agenda, writing: None, results, reports, failure: None, output, comm: comm.clone() })
+        let _thrift = agenda.items.iter().any(|item| item.is_tight).then(|| Thrift::new(comm.device()));
+        Ok(Self {
+            _thrift,
+            job,
+            agenda,
+            writing: None,
+            results,
+            reports,
+            failure: None,
+            output,
+            comm: comm.clone(),
+        })
     }
 
     /// Runs the next step and writes its result, which may go on during the step after. Returns `None` when there is no next step.
@@ -75,9 +89,6 @@ impl<'a> Run<'a> {
             },
             ..StepReport::default()
         };
-        if item.is_tight {
-            comm.device().trim();
-        }
         let loaded = || next.filter(|_| item.overlaps).map_or(Ok(()), |next| next.step.load_ahead(comm));
         let tiles = step.run(comm, &self.results, &mut report, &loaded)?;
         timed(comm, &mut report, Phase::Write, || {

@@ -96,8 +96,9 @@ fn shape_of(dims: &[usize]) -> [usize; 2] {
 #[derive(Clone)]
 pub(super) struct Promise {
     pub slot: std::rc::Rc<Slot>,
-    /// Its layout, or a guess where that depends on data that has yet to be computed.
     pub layout: Layout,
+    /// Whether the real layout depends on data that has yet to be computed.
+    pub is_guess: bool,
     pub on_host: bool,
 }
 

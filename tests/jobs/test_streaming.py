@@ -103,6 +103,52 @@ class Schedules(JobTest):
         self.assert_refused(["in.h5", "not a trace"], "--trace", "in.h5")
         self.assert_refused(["the job's output"], "--trace", "out.h5")
 
+    def test_a_product_takes_rows_whose_routing_was_computed(self):
+        a, owner = self.whole(40, 6), np.repeat([[1.0], [0.0]], [10, 30], axis=0)
+        self.store(A=a, owner=owner, one=np.ones((1, 1)))
+        moved = {"result": "/moved"}
+        self.write_job(
+            gemm(source("owner"), source("one"), "/owner"),
+            alltoallv(source("A"), destination={"result": "/owner"}),
+            gemm(moved, moved, transb="T"),
+        )
+        rows = np.roll(a, -10, axis=0)
+        self.assert_same(self.run_job(ranks=2)["C"], rows @ rows.T)
+
+    def test_a_job_that_passes_its_checks_does_not_run_out_of_memory(self):
+        def product(m, n, k, result, **more):
+            return gemm({"random": [m, k]}, {"random": [k, n], "seed": 1}, result, **more)
+
+        kept = {"result": "/K"}
+        slack = [product(200, 200, 200, "/a"), product(180, 180, 8, "/K"), product(600, 600, 600, "/b")]
+        for cap, steps in [(6 << 20, [product(512, 512, 512, "/C")]), (1710000, [*slack, gemm(kept, kept)])]:
+            self.write_job(*steps)
+            report = self.report("--set", f"runtime.device_memory={cap}", ranks=1)
+            self.assertTrue(all(step["residual"] < 1e-15 for step in report["steps"]))
+
+    def test_forecasts_for_one_operand_a_tall_matrix_and_a_full_device(self):
+        def forecast(*steps, ranks=1, cap="64GiB"):
+            self.write_job(*steps)
+            settings = ["--set", "runtime.backend=cuda", "--set", f"runtime.device_memory={cap}"]
+            return self.report("--dry-run", "--ranks", str(ranks), *settings, ranks=None)
+
+        a, b = ({"random": [64, 1 << 20], "seed": seed} for seed in (1, 2))
+        once, twice = (forecast(gemm(a, other, transb="T"))["device_memory"] for other in (a, b))
+        self.assertEqual(twice - once, 512 << 20)
+        tall = forecast(gemm({"random": [10**9, 64]}, {"random": [64, 64]}), ranks=4096)
+        self.assertLess(tall["host_memory"], 512 << 20)
+        square = gemm({"random": [16384] * 2}, {"random": [16384] * 2, "seed": 1})
+        self.assertEqual(forecast(square, ranks=4, cap="1540MiB")["steps"][0]["bytes_sent"], 4 << 30)
+
+    def test_a_trace_replaces_nothing_else_and_is_refused_at_the_start(self):
+        self.store(A=self.whole(4, 4))
+        self.write_job(gemm(source("A"), source("A")))
+        (self.folder / "out.h5").symlink_to("real.h5")
+        for trace, why in [("real.h5", "output"), ("in.h5", "not a trace"), ("new/", ""), ("t" * 250, "")]:
+            self.assert_refused(["cannot write the trace", why], "--trace", trace, ranks=None)
+        done = self.command("bench", "gemm", "--size", "16", "--trace", "in.h5", status=2)
+        self.assertIn("not a trace", done.stderr)
+
     def test_a_file_that_goes_bad_while_it_is_read_ahead_is_one_error(self):
         with h5py.File(self.folder / "in.h5", "w") as file:
             start = (

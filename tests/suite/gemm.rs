@@ -1,7 +1,7 @@
 use rand::{Rng, rngs::SmallRng};
 use rankweave::ndarray::{Array2, s};
 use rankweave::num_complex::{Complex32, Complex64};
-use rankweave::{Comm, DistMatrix, ErrorKind, Gemm, Grid, Layout, Op, Scalar};
+use rankweave::{Comm, DistMatrix, ErrorKind, Gemm, Grid, Layout, Op, Scalar, Strategy};
 
 use crate::data::{any_layout, apply, assert_holds, assert_refused, product, rng, whole, whole_matrix};
 use crate::ranks::{on_ranks, on_ranks_with};
@@ -112,15 +112,18 @@ fn sub_matrices_leave_the_rest_of_c_alone() {
         let mut rng = rng(7);
         let [a, b, mut c] = [(); 3].map(|()| whole_matrix::<f64>(&mut rng, [1280, 1280]));
         let [on_a, on_b, mut on_c] = [&a, &b, &c].map(|whole| spread(comm, whole, 32, [2, 4]));
-        let (part_a, part_b) = (on_a.view().block(..512, 544..), on_b.view().block(512..544, 544..));
-        Gemm::new()
-            .op_b(Op::T)
-            .beta(1.0)
-            .run(part_a, part_b, on_c.view_mut().block(..512, 512..544))
-            .unwrap();
+        for strategy in [Strategy::Auto, Strategy::KeepA, Strategy::KeepB, Strategy::KeepC] {
+            let (part_a, part_b) = (on_a.view().block(..512, 544..), on_b.view().block(512..544, 544..));
+            Gemm::new()
+                .op_b(Op::T)
+                .beta(1.0)
+                .strategy(strategy)
+                .run(part_a, part_b, on_c.view_mut().block(..512, 512..544))
+                .unwrap();
+        }
         let sum =
             product(&a.slice(s![..512, 544..]).to_owned(), &b.slice(s![512..544, 544..]).t().to_owned());
-        c.slice_mut(s![..512, 512..544]).scaled_add(1.0, &sum);
+        c.slice_mut(s![..512, 512..544]).scaled_add(4.0, &sum);
         assert_holds(&on_c, &c);
     });
 }

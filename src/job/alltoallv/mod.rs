@@ -155,11 +155,13 @@ impl Step for Exchange {
             moved: Promise {
                 slot: moved.into(),
                 layout: Layout::of_rows(balanced(rows, ranks), width),
+                is_guess: matches!(numbers, Numbers::From(Array::Result(_))),
                 on_host: false,
             },
             counts: Promise {
                 slot: counts.into(),
                 layout: Layout::of_rows(Axis::even(ranks, ranks), ranks),
+                is_guess: false,
                 on_host: false,
             },
             send,
@@ -170,7 +172,7 @@ impl Step for Exchange {
             verify: self.verify,
         };
         // Reading the numbers now finds a wrong one before any step has run.
-        if ranks == comm.size() && !matches!(ready.numbers, Numbers::From(Array::Result(_))) {
+        if ranks == comm.size() && !ready.moved.is_guess {
             let routing = ready.route(comm, &Results::default())?;
             ready.moved.layout = routing.end.clone();
             ready.routing = Some(routing);

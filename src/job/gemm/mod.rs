@@ -5,6 +5,7 @@ mod ready;
 use num_complex::Complex64;
 use ready::Request;
 
+use super::report::joined;
 use super::source::{Array, Source, dataset_name};
 use super::step::{Prepared, Setting, Step};
 use super::tree::{Node, Table, Value};
@@ -91,6 +92,9 @@ fn tuning(table: Table<'_>) -> Result<(Option<Grid>, Tuning)> {
             }
             (None, Strategy::Grid([items[0].count(1)?, items[1].count(1)?, items[2].count(1)?]))
         }
+        Some(node @ Node { value: Value::Array(items), .. }) if items.len() > 3 => {
+            return Err(node.expected("[P, Q] or [P, Q, L]"));
+        }
         Some(node) => {
             let [p, q] = node.pair(1)?;
             (Some(Grid::new(p, q).map_err(|why| why.within(&node.place))?), kept.unwrap_or(KeepC))
@@ -157,12 +161,22 @@ impl Gemm {
         if let Some([rows, cols]) = c.as_ref().map(Array::shape) {
             ensure!([rows, cols] == [m, n], "the product is {m}x{n}, but `c` is {rows}x{cols}");
         }
-        let grid = self.grid.unwrap_or_else(|| Grid::for_shape(ranks, [m, n]));
+        let stated = match self.tuning.strategy {
+            Strategy::Grid(dims) => dims.to_vec(),
+            _ => self.grid.map_or(vec![ranks], |grid| vec![grid.rows(), grid.cols()]),
+        };
+        let needed = stated.iter().fold(1, |all: usize, &len| all.saturating_mul(len));
         ensure!(
-            grid.size() == ranks,
-            "the {grid} grid needs {}, but the job was started on {ranks}",
-            counted(grid.size(), "rank")
+            needed == ranks,
+            "the {} grid needs {}, but the job was started on {ranks}",
+            joined(&stated, "x"),
+            counted(needed, "rank")
         );
+        let grid = if let [p, q] | [p, q, 1] = stated[..] {
+            Grid::new(p, q)?
+        } else {
+            Grid::for_shape(ranks, [m, n])
+        };
         let layout = self.block.map_or_else(
             || Layout::blocked([m, n], grid),
             |block| Layout::block_cyclic([m, n], block, grid),

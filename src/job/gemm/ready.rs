@@ -44,7 +44,7 @@ impl Request {
         let Product { scalar, ops, .. } = self.product;
         let operand = |side: usize| {
             let array = self.arrays[side].as_ref().or(self.arrays[0].as_ref());
-            match array.and_then(|array| array.ready_as(scalar.into())) {
+            match array.and_then(|array| array.ready_as(scalar.into())).filter(|promise| !promise.is_guess) {
                 Some(promise) => Matrix {
                     layout: Some(promise.layout.under(ops[side])),
                     on_host: promise.on_host,
@@ -71,8 +71,6 @@ impl Request {
     /// Matrices go straight to the device as they are read if all fit there. Otherwise the operands stay on the
     /// host, and so does the result unless a later step wants it and it leaves room.
     fn choose(&self, setting: &Setting<'_>) -> Result<(Problem, Schedule)> {
-        /// With narrower panels than these, streaming is quicker than having all on the device.
-        const LEAST_PANEL: usize = 128;
         let (Setting { machine, available, .. }, tuning) = (*setting, &self.product.tuning);
         let attempt = |on_host| {
             let problem = self.problem(on_host);
@@ -81,14 +79,16 @@ impl Request {
         if tuning.transfer == Transfer::Copy {
             return attempt([false; 2]);
         }
-        let is_wide =
-            |schedule: &Schedule| schedule.width >= tuning.panel.unwrap_or(LEAST_PANEL).min(schedule.tile[2]);
-        let resident = || attempt([false; 2]).ok().filter(|(_, schedule)| is_wide(schedule));
-        let kept = || {
-            attempt([true, false])
-                .ok()
-                .filter(|(problem, schedule)| problem.new_tiles(schedule)[0] <= available / 2)
+        let leaves_room = |schedule: &Schedule| {
+            let result = self.layout.as_ref().unwrap_or(&schedule.layouts[2]);
+            !setting.is_used_later || result.max_tile_bytes(self.product.scalar.size()) <= available / 2
         };
+        let resident = || {
+            attempt([false; 2])
+                .ok()
+                .filter(|(_, schedule)| !schedule.is_cramped(tuning) && leaves_room(schedule))
+        };
+        let kept = || attempt([true, false]).ok().filter(|(_, schedule)| leaves_room(schedule));
         let chosen = (tuning.transfer == Transfer::Auto)
             .then(resident)
             .flatten()
@@ -127,7 +127,7 @@ impl Request {
             sizes,
             homes,
             schedule,
-            result: Promise { slot: slot.into(), layout, on_host },
+            result: Promise { slot: slot.into(), layout, is_guess: false, on_host },
             ahead: RefCell::default(),
             verify,
         })
@@ -184,7 +184,9 @@ impl Prepared for Ready {
             .map(|(_, told)| Footprint { device: told.device_workspace, host: told.host_workspace });
         let loading =
             self.inputs().map(|(_, array, layout, _)| array.scratch(layout, self.cell())).fold(0, usize::max);
-        let checking = if self.verify { Check::memory(self.sizes) } else { 0 };
+        let operand = self.schedule.iter().map(|(schedule, _)| &schedule.layouts[0]);
+        let checking =
+            usize::from(self.verify) * Check::memory(operand.chain([&self.result.layout]), self.sizes[2]);
         tiles.chain(work).chain([Footprint::of(loading.max(checking), true)]).sum()
     }
 

@@ -18,8 +18,8 @@ use serde_json::json;
 
 use super::baselines::{Baseline, is_gpu};
 use super::{Method, compare};
-use crate::info;
 use crate::launch::{Failure, Ranks, launch, say};
+use crate::{info, trace};
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -44,6 +44,7 @@ pub fn main(arguments: &Arguments) -> u8 {
                 .collect(),
             given => given.to_vec(),
         };
+        arguments.trace.iter().try_for_each(|path| trace::check(comm, path, None, false))?;
         if !arguments.common.json {
             say(info::summary(comm));
         }
