@@ -1,7 +1,7 @@
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 JOB_TESTS := RANKWEAVE=$(TARGET)/debug/rankweave scripts/job-tests
 
-.PHONY: build run test test-slow
+.PHONY: build run test test-slow test-cuda test-hip
 
 build:
 	@scripts/install-packages build
@@ -22,3 +22,9 @@ test-slow:
 	@scripts/install-packages test
 	cargo test --locked --test suite -- --ignored --test-threads 1
 	RANKWEAVE_TEST_SLOW=1 $(JOB_TESTS) test_files.py -k over_2_gib
+
+# The tests and benchmarks on this machine's NVIDIA or AMD GPUs.
+test-cuda test-hip: test-%:
+	@scripts/install-packages test
+	scripts/pack-gpu-suite $(TARGET)/gpu-suite $(filter hip,$*)
+	RANKWEAVE_TEST_BACKENDS=$* $(TARGET)/gpu-suite/scripts/gpu-suite library jobs bench

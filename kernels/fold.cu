@@ -15,6 +15,10 @@ struct Plain {
 struct Half {
     typedef unsigned short Stored;
     typedef float Wrapping;
+#ifdef __HIP__
+    static __device__ float load(Stored bits) { return __builtin_bit_cast(_Float16, bits); }
+    static __device__ Stored store(float value) { return __builtin_bit_cast(Stored, (_Float16)value); }
+#else
     static __device__ float load(Stored bits) {
         float value;
         asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -25,6 +29,7 @@ struct Half {
         asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
         return bits;
     }
+#endif
 };
 
 struct Brain {

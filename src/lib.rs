@@ -42,14 +42,15 @@ mod io;
 mod job;
 mod layout;
 mod matrix;
+mod multi_device;
 mod plan;
 mod transport;
 
 pub use collective::{Exchange, Parts, Received, Routed, Trail};
 pub use comm::{Comm, LibraryInfo, Options, RankInfo, Runtime, Topology};
 pub use device::{
-    Backend, Device, DeviceBuffer, DeviceInfo, Event, HostBuffer, Queue, Readable, Stream, View, ViewMut,
-    Writable,
+    Argument, Backend, Device, DeviceBuffer, DeviceInfo, Event, HostBuffer, Kernel, Launch, Queue, Readable,
+    Stream, View, ViewMut, Writable,
 };
 pub use element::{Element, Op, Reducible, Reduction, Scalar, ScalarType};
 pub use error::{Error, ErrorKind, Result};
@@ -60,11 +61,12 @@ pub use group::{
 pub use job::{Forecast, Job, Overrides, Run, StepForecast, StepReport};
 pub use layout::{Grid, Layout};
 pub use matrix::{DistMatrix, DistView, DistViewMut};
+pub use multi_device::{Devices, Distribution, Distributor, Executor, MultiBuffer, Partition, Transit};
 pub use plan::{Algorithm, Chunks, Collective, Plan, PlanBuilder, PlanPair, PlanSummary};
 pub use transport::{Counters, Route, Transport};
 pub use {half, mpi, ndarray, num_complex};
 
 /// Compiles the manual's examples.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/plans.md"), include_str!("../docs/gemm.md"))]
+#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/plans.md"), include_str!("../docs/gemm.md"), include_str!("../docs/multi-device.md"))]
 struct Manual;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytesize::ByteSize;
-use rankweave::{Comm, Job, LibraryInfo, Topology};
+use rankweave::{Comm, Device, Job, LibraryInfo, Topology};
 use serde_json::json;
 
 use crate::Common;
@@ -33,8 +33,12 @@ pub fn summary(comm: &Comm) -> String {
     let (topology, version) = (comm.topology(), env!("CARGO_PKG_VERSION"));
     let [ranks, nodes] = [counted(comm.size(), "rank"), counted(nodes(topology), "node")];
     let why = topology.fallback().map(|why| format!(", because {why}")).unwrap_or_default();
+    let several = Some(comm.devices().len())
+        .filter(|&count| count > 1)
+        .map(|count| format!(", {count} devices on rank 0"))
+        .unwrap_or_default();
     format!(
-        "rankweave {version}: {ranks} on {nodes}, backend {} ({}){why}",
+        "rankweave {version}: {ranks} on {nodes}, backend {} ({}{several}){why}",
         topology.backend(),
         comm.device().info().name
     )
@@ -55,6 +59,7 @@ fn print_json(topology: &Topology, libraries: &[LibraryInfo]) {
         "backend": topology.backend(),
         "fallback": topology.fallback(),
         "ranks": topology.ranks(),
+        "devices": Device::list(topology.backend()).unwrap_or_default(),
         "libraries": libraries,
         "routes": pairs(topology).map(route).collect::<Vec<_>>(),
     }));
@@ -68,13 +73,26 @@ fn print_text(comm: &Comm, libraries: &[LibraryInfo]) {
     for LibraryInfo { name, detail, .. } in libraries {
         say(format_args!("  {name:<12} {detail}"));
     }
+    say("\ndevices that rank 0 sees");
+    Device::list(topology.backend()).iter().flatten().for_each(|device| say(format_args!("  {device}")));
+    if comm.devices().len() > 1 {
+        say(format_args!("\ndevices that it uses\n  {}", comm.devices().to_string().replace('\n', "\n  ")));
+    }
     let width = topology.ranks().iter().map(|rank| rank.host.len()).max().unwrap_or(0).max(4);
     say(format_args!("\nrank  {:<width$}  local  threads  memory cap  device", "host"));
     for (number, rank) in topology.ranks().iter().enumerate() {
         let (device, cap) = (&rank.device, ByteSize(rank.device_memory as u64).to_string());
+        let ordinals = Vec::from_iter(
+            [device].into_iter().chain(&rank.other_devices).map(|device| device.ordinal.to_string()),
+        );
         say(format_args!(
             "{number:>4}  {:<width$}  {:>5}  {:>7}  {cap:>10}  {} {}: {}",
-            rank.host, rank.local_rank, rank.threads, device.backend, device.ordinal, device.name
+            rank.host,
+            rank.local_rank,
+            rank.threads,
+            device.backend,
+            ordinals.join(","),
+            device.name
         ));
     }
     let mut routes = BTreeMap::<_, (usize, Vec<String>)>::new();

@@ -6,9 +6,10 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::outfit::Outfit;
 use super::topology::{IpcObstacles, RankInfo, Topology};
 use super::{Options, cores};
-use crate::device::{Allocation, Backend, Device, Space, Turns};
+use crate::device::{Allocation, Device, Space, Turns};
 use crate::error::{Error, Result, error};
 use crate::transport::mpi::MpiComm;
 use crate::transport::nccl::{self, Nccl, NcclComm, UniqueId};
@@ -30,7 +31,7 @@ pub(super) fn agree<T>(mpi: &MpiComm, outcome: Result<T>) -> Result<T> {
     gather(mpi, outcome.as_ref().map(drop).map_err(Clone::clone)).and(outcome)
 }
 
-pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Topology)> {
+pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Topology, Outfit)> {
     let choices = mpi.all_gather(&(options.backend, options.transport))?;
     if let Some(odd) = choices.iter().position(|choice| *choice != choices[0]) {
         let (first, other) = (choices[0], choices[odd]);
@@ -45,10 +46,8 @@ pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Top
     let from_environment =
         || std::env::var("RAYON_NUM_THREADS").ok()?.parse().ok().filter(|&threads| threads > 0);
     let threads = options.threads.or_else(from_environment).unwrap_or(share as usize).max(1);
-    let (device, fallback) = open_device(mpi, options.backend, host.rank(), threads)?;
-    // This exchange also keeps any rank from measuring free memory before all have their contexts.
-    let (sharers, turns) = share_device(&host, &device)?;
-    let device_memory = agree(mpi, device.cap_memory(options.device_memory, sharers))?;
+    let (outfit, fallback) = Outfit::open(mpi, &host, options, threads)?;
+    let (device, turns) = (outfit.devices[0].clone(), take_turns(&host, &outfit.devices[0])?);
 
     let node = host.split(host.rank() % options.pretend_nodes, 0)?;
     let neighbours = node.all_gather(&mpi.rank())?;
@@ -63,9 +62,10 @@ pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Top
         local_rank: node.rank(),
         threads,
         device: device.info().clone(),
-        device_memory,
+        other_devices: outfit.devices[1..].iter().map(|device| device.info().clone()).collect(),
+        device_memory: outfit.cap,
     };
-    let aware = info.device.backend == Backend::Cuda && mpi.library().takes_cuda_memory();
+    let aware = mpi.library().takes_memory_of(info.device.backend);
     let (mut ranks, mut ipc_obstacles, mut all_aware) = (Vec::new(), Vec::new(), true);
     for (rank, obstacles, aware) in mpi.all_gather(&(info, obstacles, aware))? {
         ranks.push(rank);
@@ -111,43 +111,19 @@ pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Top
         device,
         turns,
     };
-    log::info!(
-        "{:?}, {threads} threads, {} of device memory",
-        setup.device,
-        crate::error::bytes(device_memory)
-    );
-    Ok((Engine::new(mpi, setup, ipc, nccl)?, topology))
+    log::info!("{:?}, {threads} threads, {} of device memory", setup.device, crate::error::bytes(outfit.cap));
+    Ok((Engine::new(mpi, setup, ipc, nccl)?, topology, outfit))
 }
 
-/// The device, and why `auto` fell back to the CPU if it did.
-fn open_device(
-    mpi: &MpiComm,
-    backend: Backend,
-    local_rank: usize,
-    threads: usize,
-) -> Result<(Device, Option<String>)> {
-    let open = |backend| agree(mpi, Device::open(backend, local_rank, threads));
-    match backend {
-        Backend::Auto => match open(Backend::Cuda) {
-            Ok(device) => Ok((device, None)),
-            Err(why) => Ok((open(Backend::Cpu)?, Some(why.to_string()))),
-        },
-        named => match open(named) {
-            Ok(device) => Ok((device, None)),
-            Err(why) => Err(why.within(format_args!("backend = \"{named}\" cannot be used"))),
-        },
-    }
-}
-
-/// The number of ranks on this one's device, and how they take turns on it if it is a GPU.
-fn share_device(host: &MpiComm, device: &Device) -> Result<(usize, Option<Turns>)> {
+/// How the ranks on this one's device take turns on it, if it is a GPU that they share.
+fn take_turns(host: &MpiComm, device: &Device) -> Result<Option<Turns>> {
     let (own, name) = Turns::new().unzip();
     let mut sharers: Vec<_> =
         host.all_gather(&(device.info().id.clone(), name))?.into_iter().enumerate().collect();
     sharers.retain(|(_, (id, _))| *id == device.info().id);
     let &(first, (_, name)) = &sharers[0];
     let turns = if first == host.rank() { own } else { name.and_then(Turns::join) };
-    Ok((sharers.len(), turns.filter(|_| sharers.len() > 1 && !device.is_cpu())))
+    Ok(turns.filter(|_| sharers.len() > 1 && !device.is_cpu()))
 }
 
 /// Tries IPC between all ranks of a node: containers, control groups and GPUs without peer access
@@ -194,17 +170,19 @@ fn probe_ipc(
 /// Starts NCCL on all ranks, or says on all of them why not.
 fn start_nccl(mpi: &MpiComm, topology: &Topology, device: &Device) -> Result<Nccl> {
     let (named, shared) = (topology.transport == Transport::Nccl, topology.shares_a_device());
-    if topology.backend() != Backend::Cuda {
-        return Err(error!(Unavailable, "NCCL needs the cuda back end, and this is {}", topology.backend()));
+    let (backend, name) = (topology.backend(), nccl::name(topology.backend()));
+    if !backend.is_gpu() {
+        return Err(error!(Unavailable, "NCCL needs the cuda or the hip back end, and this is {backend}"));
     } else if !named && (topology.transport == Transport::Mpi || topology.is_all_ipc()) {
-        return Err(error!(Unavailable, "NCCL is not needed"));
+        return Err(error!(Unavailable, "{name} is not needed"));
     } else if !named && shared {
-        return Err(error!(Unavailable, "NCCL needs a GPU for each rank"));
+        return Err(error!(Unavailable, "{name} needs a GPU for each rank"));
     }
     if shared {
         nccl::pose_as_own_host(mpi.rank(), topology.is_one_node());
     }
-    agree(mpi, device.bind().and_then(|()| nccl::version()))?;
-    let id = gather(mpi, (mpi.rank() == 0).then(UniqueId::new).transpose())?[0].unwrap_or_default();
-    agree(mpi, NcclComm::new(id, mpi.rank(), mpi.size()).and_then(|comm| Nccl::new(comm, device)))
+    agree(mpi, device.bind().and_then(|()| nccl::version(backend)))?;
+    let id =
+        gather(mpi, (mpi.rank() == 0).then(|| UniqueId::new(backend)).transpose())?[0].unwrap_or_default();
+    agree(mpi, NcclComm::new(backend, id, mpi.rank(), mpi.size()).and_then(|comm| Nccl::new(comm, device)))
 }

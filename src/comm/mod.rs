@@ -5,6 +5,7 @@ mod cores;
 mod gate;
 mod monitor;
 mod options;
+mod outfit;
 mod runtime;
 mod topology;
 mod vote;
@@ -28,6 +29,7 @@ pub(crate) use vote::{Ballot, decode, encode};
 use crate::device::{Device, Region};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::layout::{Arrangement, Layout};
+use crate::multi_device::Devices;
 use crate::transport::mpi::MpiComm;
 use crate::transport::nccl::{Lane, UniqueId};
 use crate::transport::{Counters, Direction, Engine, Key, Limits, Meeting, Route, Tag, Transfer};
@@ -60,6 +62,7 @@ struct Family {
     engine: Engine,
     strays: OnceLock<Arc<gate::Strays>>,
     topology: Topology,
+    outfit: outfit::Outfit,
     splits: AtomicU64,
     monitor: monitor::Monitor,
 }
@@ -72,7 +75,7 @@ impl Drop for Family {
 
 impl Comm {
     fn bootstrap(mpi: MpiComm, options: &Options) -> Result<Self> {
-        let (engine, topology) = bootstrap::bootstrap(&mpi, options)?;
+        let (engine, topology, outfit) = bootstrap::bootstrap(&mpi, options)?;
         let members = (0..mpi.size()).collect();
         Ok(Self::of(
             mpi,
@@ -82,6 +85,7 @@ impl Comm {
                 engine,
                 strays: OnceLock::new(),
                 topology,
+                outfit,
                 splits: 1.into(),
                 monitor: Default::default(),
             }),
@@ -112,9 +116,19 @@ impl Comm {
         self.0.mpi.size()
     }
 
-    /// This rank's device.
+    /// This rank's device: the first, if it has several.
     pub fn device(&self) -> &Device {
         &self.engine().setup().device
+    }
+
+    /// All of this rank's devices.
+    pub fn devices(&self) -> &Devices {
+        &self.0.family.outfit.devices
+    }
+
+    /// The share of a GEMM for each of them.
+    pub(crate) fn device_shares(&self) -> &[f64] {
+        &self.0.family.outfit.shares
     }
 
     /// What the bootstrap found. After a split it still describes the first communicator, whose
@@ -232,7 +246,7 @@ impl Comm {
     /// NCCL for collective calls, if it joins any pair of these ranks. Every rank must call it.
     pub(crate) fn lane(&self) -> Result<Option<&Arc<Lane>>> {
         if self.0.lane.get().is_none() && self.routes().contains(&Route::Nccl) {
-            let id = self.on_first("start NCCL", UniqueId::new)?;
+            let id = self.on_first("start NCCL", || UniqueId::new(self.topology().backend()))?;
             let lane = self.agree_on("start NCCL", self.engine().open_lane(id, self.rank(), self.size()))?;
             self.0.lane.get_or_init(|| lane);
         }

@@ -17,6 +17,7 @@ pub struct Options {
     pub(crate) backend: Backend,
     pub(crate) transport: Transport,
     pub(crate) timeout: Duration,
+    pub(crate) devices: Option<Vec<usize>>,
     pub(crate) device_memory: Option<usize>,
     pub(crate) threads: Option<usize>,
     pub(crate) limits: Limits,
@@ -29,6 +30,7 @@ impl Default for Options {
             backend: Backend::Auto,
             transport: Transport::Auto,
             timeout: Duration::from_secs(600),
+            devices: None,
             device_memory: None,
             threads: None,
             limits: Limits::default(),
@@ -57,7 +59,16 @@ impl Options {
         Self { timeout: timeout.min(Duration::from_secs(100 * 365 * 86_400)), ..self }
     }
 
-    /// The most bytes of device memory for this rank. The default is an equal share, among the
+    /// The devices to use, by their numbers in [`Device::list`](crate::Device::list); one may be named several times.
+    ///
+    /// They are dealt in turn to the ranks of a node that name the same devices. A rank that gets several keeps its
+    /// data on the first, and spreads its GEMMs over all. By default each rank gets one of those that it can see.
+    #[must_use]
+    pub fn devices(self, ordinals: impl IntoIterator<Item = usize>) -> Self {
+        Self { devices: Some(ordinals.into_iter().collect()), ..self }
+    }
+
+    /// The most bytes of device memory for this rank, on each of its devices. The default is an equal share, among the
     /// ranks on the device, of nine tenths of what is free.
     #[must_use]
     pub fn device_memory(self, bytes: usize) -> Self {
@@ -80,7 +91,8 @@ impl Options {
         Self { limits: Limits { message: 3 * bytes, piece: bytes, slab: bytes, turn: bytes }, ..self }
     }
 
-    /// Treats each node as `nodes` nodes, to which its ranks are dealt in turn.
+    /// Treats each node as `nodes` nodes, to which its ranks are dealt in turn, and a rank's devices as
+    /// having no peer access.
     #[cfg(feature = "testing")]
     #[doc(hidden)]
     #[must_use]

@@ -8,6 +8,7 @@ use mpi::topology::Communicator;
 use super::{Comm, LibraryInfo, Options};
 use crate::device::{Backend, Device};
 use crate::error::Result;
+use crate::multi_device::Devices;
 use crate::transport::mpi::{Library, MpiComm, launcher_local_rank};
 use crate::transport::nccl;
 
@@ -24,9 +25,14 @@ impl Runtime {
     pub fn start(options: &Options) -> Result<Self> {
         // A GPU-aware MPI binds to the GPU that is current when it starts.
         let select_gpu = || {
-            let wanted = matches!(options.backend, Backend::Auto | Backend::Cuda);
-            let context = launcher_local_rank().filter(|_| wanted).and_then(Device::preselect);
-            context.map(|context| Box::new(context) as _)
+            let local_rank = launcher_local_rank()?;
+            let visible = Device::list(options.backend).ok()?;
+            let listed = options
+                .devices
+                .as_ref()
+                .map_or(Ok(visible.clone()), |ordinals| Devices::pick(&visible, ordinals))
+                .ok()?;
+            Device::preselect(&listed[local_rank % listed.len()]).map(|context| Box::new(context) as _)
         };
         Library::start(select_gpu).map(Self)
     }
@@ -53,9 +59,17 @@ impl Runtime {
 
     /// The libraries for computing and communicating, as this rank finds them.
     pub fn libraries(&self) -> Vec<LibraryInfo> {
-        let awareness = if self.0.takes_cuda_memory() { "CUDA-aware" } else { "host memory only" };
-        let mpi = ("MPI", Ok(format!("{}, {awareness}", self.0.version())));
-        let all = [mpi].into_iter().chain(Device::libraries()).chain([("NCCL", nccl::version())]);
+        let aware = [(Backend::Cuda, "CUDA-aware"), (Backend::Hip, "ROCm-aware")]
+            .into_iter()
+            .find(|(backend, _)| self.0.takes_memory_of(*backend));
+        let mpi = (
+            "MPI",
+            Ok(format!("{}, {}", self.0.version(), aware.map_or("host memory only", |(_, word)| word))),
+        );
+        let vendors = Backend::GPUS.iter().flat_map(|&backend| {
+            Device::libraries(backend).chain([(nccl::name(backend), nccl::version(backend))])
+        });
+        let all = [mpi].into_iter().chain(vendors);
         all.map(|(name, version)| LibraryInfo {
             name,
             found: version.is_ok(),

@@ -19,6 +19,8 @@ pub struct RankInfo {
     pub threads: usize,
     /// Its device.
     pub device: DeviceInfo,
+    /// Its further devices, over which it spreads its GEMMs.
+    pub other_devices: Vec<DeviceInfo>,
     /// Its cap on device memory, in bytes.
     pub device_memory: usize,
 }

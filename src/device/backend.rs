@@ -1,14 +1,16 @@
 //! What a back end provides. Everything above `device` is written against these traits.
 
 use std::any::Any;
+use std::ffi::c_void;
 use std::sync::Arc;
 
 use num_complex::Complex64;
 
+use super::Launch;
 use super::region::{Copy, Place, Region};
 use super::shared::PeerArena;
 use crate::element::{Fold, Op, ScalarType};
-use crate::error::Result;
+use crate::error::{Result, error};
 
 /// What a peer on the same node needs to map an allocation.
 pub(crate) type Handle = [u64; 8];
@@ -32,6 +34,25 @@ pub(crate) trait Driver: Send + Sync {
     fn bind(&self) -> Result<()> {
         Ok(())
     }
+
+    /// Whether it can be given access to the memory of the other device that has this number.
+    fn can_reach(&self, _peer: usize) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Gives it that access.
+    fn reach(&self, _peer: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn compile(&self, _source: &str, _name: &str, _options: &[&str]) -> Result<Box<dyn RawKernel>> {
+        Err(error!(Unavailable, "kernels are compiled only for the cuda and hip back ends"))
+    }
+}
+
+/// A compiled function, unloaded on drop.
+pub(crate) trait RawKernel: Send + Sync {
+    fn handle(&self) -> usize;
 }
 
 /// An allocation or a mapping, released on drop.
@@ -76,6 +97,21 @@ pub(crate) trait RawQueue: Send {
     /// No dimension is zero, and neither is alpha.
     unsafe fn gemm(&mut self, gemm: &LocalGemm<'_>) -> Result<()>;
 
+    /// `arguments` point at values of the kernel's parameter types.
+    unsafe fn launch(
+        &mut self,
+        _kernel: &dyn RawKernel,
+        _launch: &Launch,
+        _arguments: &mut [*const c_void],
+    ) -> Result<()> {
+        unreachable!("a device that compiles kernels also launches them")
+    }
+
+    /// The address by which kernels know memory that they can use.
+    fn seen_from_kernels(&self, region: Region<'_>) -> Result<usize> {
+        Ok(region.address)
+    }
+
     fn record(&mut self) -> Result<Box<dyn RawEvent>>;
 
     /// Moves an event, which nothing is waiting for, to this point.
@@ -83,6 +119,7 @@ pub(crate) trait RawQueue: Send {
         self.record().map(|new| *event = new.into())
     }
 
+    /// The event may be from any device of this back end.
     fn wait(&mut self, event: &dyn RawEvent) -> Result<()>;
 
     fn is_idle(&mut self) -> Result<bool>;

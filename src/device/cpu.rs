@@ -8,16 +8,27 @@ use super::shared::{HostMemory, PeerArena, available_host_memory};
 use super::{Backend, DeviceInfo};
 use crate::error::Result;
 
-struct Cpu {
-    threads: Arc<rayon::ThreadPool>,
+pub(super) struct Cpu {
+    pub threads: Arc<rayon::ThreadPool>,
 }
 
-pub(super) fn open(threads: &Arc<rayon::ThreadPool>) -> (Box<dyn Driver>, DeviceInfo) {
-    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-    let name = model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).to_owned();
-    let info = DeviceInfo { backend: Backend::Cpu, ordinal: 0, name, id: "host".into() };
-    (Box::new(Cpu { threads: threads.clone() }), info)
+pub(super) fn info() -> DeviceInfo {
+    let field = |file: &str, name: &str| {
+        let text = std::fs::read_to_string(file).ok()?;
+        text.lines().find_map(|line| Some(line.strip_prefix(name)?.split_once(':')?.1.trim().to_owned()))
+    };
+    let kibibytes = field("/proc/meminfo", "MemTotal")
+        .and_then(|text| text.trim_end_matches(" kB").parse::<usize>().ok());
+    let architecture = std::env::consts::ARCH.to_owned();
+    DeviceInfo {
+        backend: Backend::Cpu,
+        ordinal: 0,
+        name: field("/proc/cpuinfo", "model name").unwrap_or_else(|| architecture.clone()),
+        id: "host".into(),
+        memory: kibibytes.unwrap_or(0) << 10,
+        architecture,
+        bus_id: None,
+    }
 }
 
 impl Driver for Cpu {

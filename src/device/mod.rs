@@ -4,11 +4,12 @@ mod backend;
 mod board;
 mod buffer;
 mod cpu;
-mod cuda;
 mod ferry;
+mod gpu;
 mod held;
 mod host_kernels;
 mod host_queue;
+mod kernel;
 mod pool;
 mod region;
 mod shared;
@@ -30,8 +31,10 @@ pub(crate) use backend::{Folding, Gather, LocalGemm, Memory};
 pub(crate) use board::{Board, BoardName, read_private};
 pub use buffer::{DeviceBuffer, HostBuffer};
 pub(crate) use ferry::Ferry;
+pub(crate) use gpu::load_rocm;
 pub use held::{Readable, Writable};
 pub(crate) use held::{hold, hold_mut};
+pub use kernel::{Argument, Kernel, Launch};
 use pool::Pool;
 pub(crate) use pool::{Allocation, Export, Space, Thrift, freed_blocks};
 pub(crate) use region::{Copies, Place, Region};
@@ -42,7 +45,7 @@ pub(crate) use turns::Turns;
 pub(crate) use view::bounded;
 pub use view::{View, ViewMut};
 
-use crate::error::{Result, error};
+use crate::error::{Result, bytes, error};
 
 /// Where the arithmetic runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -56,12 +59,22 @@ pub enum Backend {
     Cpu,
     /// NVIDIA GPUs.
     Cuda,
-    /// AMD GPUs. This version has no such back end, and says so when asked for it.
+    /// AMD GPUs, in a build with the `hip` feature.
     Hip,
     /// A stand-in for a GPU that punishes a missing wait or a host read of device memory.
     #[cfg(feature = "testing")]
     #[doc(hidden)]
     Strict,
+}
+
+impl Backend {
+    /// The GPU back ends of this build, in the order in which [`Auto`](Self::Auto) tries them.
+    pub(crate) const GPUS: &[Self] =
+        if cfg!(feature = "hip") { &[Self::Cuda, Self::Hip] } else { &[Self::Cuda] };
+
+    pub(crate) fn is_gpu(self) -> bool {
+        matches!(self, Self::Cuda | Self::Hip)
+    }
 }
 
 impl fmt::Display for Backend {
@@ -82,6 +95,27 @@ pub struct DeviceInfo {
     pub name: String,
     /// What tells it from the other devices of its node, whichever of them a process can see.
     pub id: String,
+    /// All its memory, in bytes.
+    pub memory: usize,
+    /// What code is compiled for: `sm_90`, `gfx90a:sramecc+:xnack-`, `x86_64`.
+    pub architecture: String,
+    /// Its PCI address, if it is a GPU.
+    pub bus_id: Option<String>,
+}
+
+impl fmt::Display for DeviceInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} {}: {}, {}, {}",
+            self.backend,
+            self.ordinal,
+            self.name,
+            bytes(self.memory),
+            self.architecture
+        )?;
+        self.bus_id.iter().try_for_each(|bus_id| write!(f, ", bus {bus_id}"))
+    }
 }
 
 /// The CPU or one GPU. Clones share it.
@@ -96,6 +130,8 @@ struct Inner {
     device_pool: Mutex<Pool>,
     driver: Box<dyn Driver>,
     threads: Arc<rayon::ThreadPool>,
+    /// The keys of the other devices whose memory it has been given access to.
+    reached: Mutex<Vec<u64>>,
     info: DeviceInfo,
 }
 
@@ -104,16 +140,32 @@ struct Inner {
 const IDLE_HOST: usize = 512 << 20;
 
 impl Device {
-    /// Opens the device of `backend` that falls to `local_rank`, with `threads` host threads.
-    pub(crate) fn open(backend: Backend, local_rank: usize, threads: usize) -> Result<Self> {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-        let threads = Arc::new(pool.map_err(|cause| error!(Internal, "cannot start threads: {cause}"))?);
-        let (driver, info) = match backend {
-            Backend::Auto | Backend::Cpu => cpu::open(&threads),
-            Backend::Cuda => cuda::open(local_rank)?,
-            Backend::Hip => return Err(error!(Unavailable, "this build has no HIP back end")),
+    /// The devices that this process can see, by their numbers. For [`Backend::Auto`] they are those of the first
+    /// back end that has GPUs, or else the CPU. [`Devices`](crate::Devices) opens them.
+    pub fn list(backend: Backend) -> Result<Vec<DeviceInfo>> {
+        match backend {
+            Backend::Auto => Backend::GPUS
+                .iter()
+                .find_map(|&gpus| Self::list(gpus).ok())
+                .map_or_else(|| Self::list(Backend::Cpu), Ok),
+            Backend::Cpu => Ok(vec![cpu::info()]),
+            Backend::Cuda | Backend::Hip => gpu::vendor(backend)?.list(),
             #[cfg(feature = "testing")]
-            Backend::Strict => strict::open(&threads),
+            Backend::Strict => Ok(strict::list()),
+        }
+    }
+
+    pub(crate) fn start_threads(count: usize) -> Result<Arc<rayon::ThreadPool>> {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(count).build();
+        pool.map(Arc::new).map_err(|cause| error!(Internal, "cannot start threads: {cause}"))
+    }
+
+    pub(crate) fn open(info: &DeviceInfo, threads: &Arc<rayon::ThreadPool>) -> Result<Self> {
+        let driver = match info.backend {
+            Backend::Auto | Backend::Cpu => Box::new(cpu::Cpu { threads: threads.clone() }),
+            Backend::Cuda | Backend::Hip => gpu::open(info)?,
+            #[cfg(feature = "testing")]
+            Backend::Strict => Box::new(strict::Strict { threads: threads.clone(), ordinal: info.ordinal }),
         };
         let free = driver.free_memory()?.min(isize::MAX as usize / 2);
         let idle_limit = if info.backend == Backend::Cpu { IDLE_HOST } else { free / 4 };
@@ -122,19 +174,42 @@ impl Device {
             host_pool: Mutex::new(Pool::new(isize::MAX as usize / 2, IDLE_HOST)),
             device_pool: Mutex::new(Pool::new(free, idle_limit)),
             driver,
-            threads,
-            info,
+            threads: threads.clone(),
+            reached: Mutex::default(),
+            info: info.clone(),
         })))
     }
 
-    /// Keeps the GPU that falls to `local_rank` current on this thread while the result lives.
-    pub(crate) fn preselect(local_rank: usize) -> Option<impl Send + Sync> {
-        cuda::Context::for_rank(local_rank).ok()
+    /// Keeps a GPU current on this thread while the result lives.
+    pub(crate) fn preselect(info: &DeviceInfo) -> Option<impl Send + Sync + use<>> {
+        gpu::vendor(info.backend).and_then(|vendor| vendor.context(info.ordinal)).ok()
     }
 
-    /// The names and versions of the vendor libraries, or why each is missing.
-    pub(crate) fn libraries() -> Vec<(&'static str, Result<String>)> {
-        cuda::libraries()
+    /// The names and versions of a GPU back end's libraries, or why each is missing.
+    pub(crate) fn libraries(backend: Backend) -> impl Iterator<Item = (&'static str, Result<String>)> {
+        gpu::vendor(backend).into_iter().flat_map(|vendor| {
+            let (name, compiler) = vendor.compiler();
+            vendor.libraries().into_iter().chain([(name, compiler.map(|compiler| compiler.version.clone()))])
+        })
+    }
+
+    /// What messages call it.
+    pub(crate) fn label(&self) -> String {
+        format!("{} {}", self.info().backend, self.info().ordinal)
+    }
+
+    /// Whether it can be given access to the memory of `peer`, which is of its back end.
+    pub(crate) fn can_reach(&self, peer: &Self) -> Result<bool> {
+        Ok(self.key() == peer.key() || self.driver().can_reach(peer.info().ordinal)?)
+    }
+
+    pub(crate) fn reach(&self, peer: &Self) -> Result<()> {
+        let mut reached = self.0.reached.lock();
+        if self.key() != peer.key() && !reached.contains(&peer.key()) {
+            self.driver().reach(peer.info().ordinal)?;
+            reached.push(peer.key());
+        }
+        Ok(())
     }
 
     /// What this device is.
@@ -169,7 +244,7 @@ impl Device {
 
     /// The joules that the device has used since some time in the past, if it counts them.
     pub(crate) fn energy(&self) -> Option<f64> {
-        (self.info().backend == Backend::Cuda).then(|| cuda::joules(&self.info().id)).flatten()
+        (self.info().backend == Backend::Cuda).then(|| gpu::joules(&self.info().id)).flatten()
     }
 
     pub(crate) fn bind(&self) -> Result<()> {

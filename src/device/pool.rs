@@ -56,8 +56,8 @@ impl Block {
         Arc::downgrade(&self.alive)
     }
 
-    pub fn belongs_to(&self, device: &Device) -> bool {
-        self.device == device.key()
+    pub(super) fn owner(&self) -> u64 {
+        self.device
     }
 
     /// Leaks the memory instead of ever reusing or freeing it.

@@ -40,6 +40,22 @@ impl<'a> Region<'a> {
         Self { address, rows, width, pitch, place, block: None, origin: 0 }
     }
 
+    /// Host memory, which is pinned if it lies in a buffer of this library that is.
+    ///
+    /// # Safety
+    /// The rows must be valid host memory for `'a`.
+    pub unsafe fn on_host(address: usize, geometry @ [rows, width, pitch]: [usize; 3]) -> Self {
+        let is_pinned = super::gpu::is_pinned(address..address + rows.saturating_sub(1) * pitch + width);
+        // SAFETY: passed on to the caller.
+        unsafe { Self::new(address, geometry, if is_pinned { Place::Pinned } else { Place::Host }) }
+    }
+
+    /// This host memory, to be treated as if it were not pinned.
+    pub fn unpinned(self) -> Self {
+        assert!(!self.on_device());
+        Self { place: Place::Host, ..self }
+    }
+
     /// # Safety
     /// The rows must lie within `memory`.
     pub unsafe fn within(memory: &'a dyn Memory, offset: usize, geometry: [usize; 3]) -> Self {
@@ -125,6 +141,12 @@ impl<'a> Region<'a> {
         assert!(bytes.start <= bytes.end && bytes.end <= self.width, "columns out of range");
         let address = self.address + rows.start * self.pitch + bytes.start;
         Self { address, rows: rows.len(), width: bytes.len(), ..self }
+    }
+
+    /// Row `first`, and from there on one row in every `step`.
+    pub fn every(self, first: usize, step: usize) -> Self {
+        let rest = self.part(first..self.rows, 0..self.width);
+        Self { rows: rest.rows.div_ceil(step), pitch: self.pitch * step, ..rest }
     }
 
     /// The given rows, and the given columns of `size` bytes each.

@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::backend::{Folding, Gather, LocalGemm, RawEvent, RawQueue};
 use super::host_queue::HostQueue;
 use super::region::{Copies, Region};
-use super::{Device, View, ViewMut};
+use super::{Argument, Device, Kernel, Launch, View, ViewMut};
 use crate::element::{Element, Fold, Op, Scalar};
 use crate::error::{Result, ensure};
 
@@ -16,6 +17,10 @@ pub struct Stream {
     /// `None` only while dropping.
     raw: Option<Box<dyn RawQueue>>,
     kind: Kind,
+    /// Whether it has been given work that no scope waits for, so that `drop` must.
+    is_detached: bool,
+    /// The kernels that may be running.
+    launched: Vec<Kernel>,
     device: Device,
 }
 
@@ -54,19 +59,36 @@ impl Device {
             (None, Kind::Host) => Box::new(HostQueue::new(&self.0.threads, false, |region| region)),
             (None, _) => self.driver().queue(matches!(kind, Kind::Urgent))?,
         };
-        Ok(Stream { raw: Some(raw), kind, device: self.clone() })
+        Ok(Stream { raw: Some(raw), kind, is_detached: false, launched: Vec::new(), device: self.clone() })
     }
 
     /// Refuses memory that was allocated for another device.
     pub(crate) fn check_owns(&self, region: Region<'_>) -> Result<()> {
         ensure!(
-            !region.on_device() || region.block.is_none_or(|block| block.belongs_to(self)),
-            "the buffer is on another device than {} {}",
-            self.info().backend,
-            self.info().ordinal
+            owner(region).is_none_or(|key| key == self.key()),
+            "the buffer is on another device than {}",
+            self.label()
         );
         Ok(())
     }
+
+    /// As [`check_owns`](Self::check_owns), but allows the memory of peers that it has been given access to.
+    pub(super) fn check_reaches(&self, region: Region<'_>) -> Result<()> {
+        if owner(region).is_some_and(|key| self.0.reached.lock().contains(&key)) {
+            Ok(())
+        } else {
+            self.check_owns(region)
+        }
+    }
+
+    fn can_copy(&self, copies: &Copies<'_>) -> bool {
+        copies.0.iter().all(|copy| self.check_reaches(copy.from).and(self.check_reaches(copy.to)).is_ok())
+    }
+}
+
+/// The key of the device whose memory this is, if that is known.
+fn owner(region: Region<'_>) -> Option<u64> {
+    region.block.filter(|_| region.on_device()).map(|block| block.owner())
 }
 
 impl Stream {
@@ -84,6 +106,47 @@ impl Stream {
         Queue { stream: self, busy: false, env: PhantomData }
     }
 
+    /// A queue that does not wait for its work. The stream does, when it is dropped.
+    ///
+    /// # Safety
+    /// The memory that the work uses must stay valid and undisturbed until it has run.
+    pub(crate) unsafe fn detached<'env>(&mut self) -> ManuallyDrop<Queue<'_, 'env>> {
+        self.is_detached = true;
+        ManuallyDrop::new(self.queue())
+    }
+
+    /// Queues a kernel, and returns before it has run. Dropping the stream waits for it.
+    ///
+    /// # Safety
+    /// The arguments must be as many as the kernel's parameters, and of their types. The kernel must keep within
+    /// the memory that it is given, and only read what is borrowed immutably. That memory must stay alive, and free of
+    /// conflicting use outside this stream, until the kernel has run.
+    pub unsafe fn launch(
+        &mut self,
+        kernel: &Kernel,
+        launch: Launch,
+        arguments: &[Argument<'_>],
+    ) -> Result<()> {
+        if !self.launched.iter().any(|other| other.is(kernel)) {
+            self.launched.push(kernel.clone());
+        }
+        self.is_detached = true;
+        // SAFETY: passed on to the caller.
+        unsafe { kernel.launch(&self.device.clone(), self.raw(), launch, arguments) }
+    }
+
+    /// Blocks until all its work has run.
+    pub fn synchronize(&mut self) -> Result<()> {
+        let outcome = self.raw().synchronize();
+        self.launched.clear();
+        outcome
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
     fn raw(&mut self) -> &mut dyn RawQueue {
         self.raw.as_deref_mut().expect("a stream keeps its queue until it drops")
     }
@@ -94,6 +157,7 @@ impl Stream {
     /// # Safety
     /// The memory must stay valid and undisturbed until the stream has passed this point.
     pub(crate) unsafe fn start_copies(&mut self, copies: &mut Copies<'_>) -> Result<usize> {
+        debug_assert!(self.device.can_copy(copies));
         // SAFETY: passed on to the caller.
         unsafe { copies.run_on_host() };
         // SAFETY: passed on to the caller.
@@ -129,8 +193,9 @@ impl Stream {
         self.raw().is_idle()
     }
 
-    pub(crate) fn synchronize(&mut self) -> Result<()> {
-        self.raw().synchronize()
+    /// The address by which kernels know device or pinned memory.
+    pub(crate) fn seen_from_kernels(&self, region: Region<'_>) -> Result<usize> {
+        self.raw.as_ref().map_or(Ok(region.address), |raw| raw.seen_from_kernels(region))
     }
 
     pub(crate) fn handle(&mut self) -> usize {
@@ -140,6 +205,10 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
+        if self.is_detached {
+            // A device that has failed has also stopped, and says so again at its next use.
+            let _ = self.synchronize();
+        }
         if let Some(raw) = self.raw.take() {
             self.device.0.queues.lock()[self.kind as usize].push(raw);
         }
@@ -196,14 +265,32 @@ impl<'env> Queue<'_, 'env> {
         })
     }
 
+    /// Queues a kernel behind the work so far.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`].
+    pub unsafe fn launch(
+        &mut self,
+        kernel: &Kernel,
+        launch: Launch,
+        arguments: &[Argument<'_>],
+    ) -> Result<()> {
+        self.busy = true;
+        // SAFETY: passed on to the caller.
+        unsafe { self.stream.launch(kernel, launch, arguments) }
+    }
+
     /// An event that completes when the work queued so far has run.
     pub fn record(&mut self) -> Result<Event> {
         self.stream.record()
     }
 
-    /// Holds back work queued from now on until `event` is complete.
+    /// Holds back work queued from now on until `event`, from any device of this back end, is complete.
     pub fn wait(&mut self, event: &Event) -> Result<()> {
-        ensure!(event.device.key() == self.stream.device.key(), "the event is from another device");
+        ensure!(
+            event.device.info().backend == self.stream.device.info().backend,
+            "the event is from another back end"
+        );
         self.raw().wait(&*event.raw)
     }
 
@@ -213,6 +300,7 @@ impl<'env> Queue<'_, 'env> {
     }
 
     pub(crate) fn copies(&mut self, copies: &Copies<'env>) -> Result<()> {
+        debug_assert!(self.stream.device.can_copy(copies));
         if !copies.is_empty() {
             // SAFETY: here and below, the memory lives for 'env and `drop` waits for the work.
             unsafe { self.raw().copy(&copies.0) }?;

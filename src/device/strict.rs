@@ -15,14 +15,21 @@ use crate::error::Result;
 /// No valid address has this bit, also where the top byte is ignored.
 const OPAQUE: usize = 1 << 54;
 
-struct Strict {
-    threads: Arc<rayon::ThreadPool>,
+pub(super) struct Strict {
+    pub threads: Arc<rayon::ThreadPool>,
+    pub ordinal: usize,
 }
 
-pub(super) fn open(threads: &Arc<rayon::ThreadPool>) -> (Box<dyn Driver>, DeviceInfo) {
-    let name = "strict test device".into();
-    let info = DeviceInfo { backend: Backend::Strict, ordinal: 0, name, id: "strict".into() };
-    (Box::new(Strict { threads: threads.clone() }), info)
+/// Two pairs, with peer access only within a pair.
+pub(super) fn list() -> Vec<DeviceInfo> {
+    let info = |ordinal| DeviceInfo {
+        backend: Backend::Strict,
+        ordinal,
+        name: "strict test device".into(),
+        id: format!("strict {ordinal}"),
+        ..super::cpu::info()
+    };
+    (0..4).map(info).collect()
 }
 
 fn poisoned(bytes: usize) -> Result<HostMemory> {
@@ -72,5 +79,9 @@ impl Driver for Strict {
 
     fn queue(&self, _urgent: bool) -> Result<Box<dyn RawQueue>> {
         Ok(Box::new(HostQueue::new(&self.threads, true, reveal)))
+    }
+
+    fn can_reach(&self, peer: usize) -> Result<bool> {
+        Ok(peer / 2 == self.ordinal / 2)
     }
 }

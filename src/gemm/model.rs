@@ -15,6 +15,8 @@ pub(crate) struct Machine {
     pub is_cpu: bool,
     /// Whether ranks take turns on one GPU, and read each other's memory.
     pub is_shared: bool,
+    /// Whether some rank spreads its GEMMs over several devices.
+    is_spread: bool,
     /// For one rank, each second: real operations, bytes over its link to the host, and bytes from other ranks.
     flops: f64,
     link: f64,
@@ -27,12 +29,28 @@ impl Machine {
     /// Ranks that have a device or `threads` cores each, with a network between them.
     pub fn new(ranks: usize, is_cpu: bool, threads: usize, limits: Limits) -> Self {
         let (flops, network) = if is_cpu { (50e9 * threads as f64, 8e9) } else { (50e12, 20e9) };
-        Self { ranks, is_cpu, is_shared: false, flops, link: 45e9, network, piece: 8 * limits.piece }
+        Self {
+            ranks,
+            is_cpu,
+            is_shared: false,
+            is_spread: false,
+            flops,
+            link: 45e9,
+            network,
+            piece: 8 * limits.piece,
+        }
     }
 
     pub fn of(comm: &Comm) -> Self {
         let (topology, is_cpu) = (comm.topology(), comm.device().is_cpu());
         let machine = Self::new(comm.size(), is_cpu, topology.ranks()[0].threads, comm.limits());
+        let others = || topology.ranks().iter().map(|rank| rank.other_devices.len());
+        let devices = if is_cpu { 1 } else { 1 + others().min().unwrap_or(0) };
+        let machine = Self {
+            is_spread: others().any(|count| count > 0),
+            flops: machine.flops * devices as f64,
+            ..machine
+        };
         match !is_cpu && comm.size() > 1 && comm.is_all_ipc() {
             true => Self { is_shared: topology.shares_a_device(), network: 300e9, ..machine },
             false => machine,
@@ -315,7 +333,8 @@ impl Problem {
             if let Some((_, mut schedule)) =
                 fitting.into_iter().min_by(|one, other| one.0.total_cmp(&other.0))
             {
-                if schedule.streamed[2] && schedule.layers() == 1 {
+                // Other devices send their rows back only when a block is whole.
+                if schedule.streamed[2] && schedule.layers() == 1 && !machine.is_spread {
                     self.add_tail(machine, &mut schedule);
                 }
                 return Ok(schedule);

@@ -36,6 +36,8 @@ pub(super) struct Block<'s, 'a> {
     index: usize,
     pub ranges: [Range<usize>; 2],
     pub panels: &'s [Panel],
+    /// Their widths together.
+    pub depth: usize,
     /// Whether it is its stage's last.
     pub ends_stage: bool,
 }
@@ -104,6 +106,7 @@ impl<'a> Stage<'a> {
                 index,
                 ranges: [span(0, index / across), span(1, index % across)],
                 panels,
+                depth: panels.iter().map(|panel| panel.width).sum(),
                 ends_stage: index + 1 == down * across,
             }
         })

@@ -25,6 +25,7 @@ use crate::collective::broadcast;
 use crate::comm::Comm;
 use crate::device::{Allocation, Event, Ferry, LocalGemm, Queue, Region, Space};
 use crate::error::Result;
+use crate::multi_device::Crew;
 use crate::transport::progress;
 
 /// What one loop hands to another, in order.
@@ -60,6 +61,8 @@ struct Summa<'a> {
     rings: [Vec<Region<'a>>; 3],
     /// A and B take turns on one. A copy engine would let two streams starve each other.
     ferry: RefCell<Ferry<'a>>,
+    /// The rank's other devices.
+    crew: RefCell<Crew>,
     /// How far loading may be ahead of the panels that have been shared, which are counted.
     lead: usize,
     shared: [Cell<usize>; 2],
@@ -78,8 +81,22 @@ struct Summa<'a> {
 
 /// Runs products that are lined up with their cubes. Every rank must call it.
 pub(super) fn run(comm: &Comm, stages: &[Stage<'_>], buffers: Buffers) -> Result<()> {
+    // The last call may have been for another of the rank's devices.
+    run_loops(comm, stages, buffers).and(comm.device().bind())
+}
+
+fn run_loops(comm: &Comm, stages: &[Stage<'_>], buffers: Buffers) -> Result<()> {
     let Machine { piece, is_shared, .. } = Machine::of(comm);
-    let memory = comm.agree_on("gemm", Allocation::new(comm.device(), Space::Device, buffers.total()))?;
+    let sums = stages.iter().map(|stage| {
+        ([stage.schedule.block[0], stage.schedule.block[1], stage.schedule.tile[2]], stage.tiles[2].size)
+    });
+    let taken = Allocation::new(comm.device(), Space::Device, buffers.total()).and_then(|memory| {
+        Ok((
+            memory,
+            Crew::new(comm.devices(), comm.device_shares(), &Vec::from_iter(sums), comm.limits().turn / 8)?,
+        ))
+    });
+    let (memory, crew) = comm.agree_on("gemm", taken)?;
     let mut end = 0;
     let mut carve = |len: usize| {
         end += len;
@@ -95,6 +112,7 @@ pub(super) fn run(comm: &Comm, stages: &[Stage<'_>], buffers: Buffers) -> Result
         stages,
         rings: counts.map(|(len, count)| (0..count).map(|_| carve(len)).collect()),
         ferry: comm.or_poison(Ferry::new(comm.device(), piece))?.into(),
+        crew: crew.into(),
         // Ranks on one GPU share its link too, where one's later panels would hold up another's earlier ones.
         lead: if is_shared { 2 } else { buffers.slots },
         shared: Default::default(),
@@ -281,7 +299,9 @@ impl<'a> Summa<'a> {
             None => None,
         };
         let started = Instant::now();
-        queue.local_gemm(&gemm)?;
+        let ends = [index == 0, index + 1 == block.panels.len()];
+        // SAFETY: the panel has arrived, and its slot is kept until the event. The crew goes before the memory does.
+        unsafe { self.crew.borrow_mut().add(queue, &gemm, block.depth, ends) }?;
         let event = queue.record()?;
         self.queued.put(Some((started, event.clone(), shape)));
         if turn.is_some() {
@@ -293,9 +313,7 @@ impl<'a> Summa<'a> {
     /// Reports the GEMMs as they end.
     async fn watch(&self) -> Result<()> {
         let work = |shape: [usize; 3]| shape.iter().map(|&len| len as f64).product::<f64>();
-        let all = self.blocks().map(|block| {
-            work([block.shape()[0], block.shape()[1], block.panels.iter().map(|panel| panel.width).sum()])
-        });
+        let all = self.blocks().map(|block| work([block.shape()[0], block.shape()[1], block.depth]));
         let (all, mut done, track) = (all.sum::<f64>().max(1.0), 0.0, self.comm.track("multiply"));
         while let Some((started, event, shape @ [m, n, k])) = self.queued.take().await {
             reach(&event).await?;

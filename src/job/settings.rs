@@ -7,12 +7,14 @@ use super::tree::{self, Node, Value};
 use crate::comm::Options;
 use crate::device::Backend;
 use crate::error::Result;
+use crate::multi_device::Devices;
 use crate::transport::Transport;
 
 const KEYS: &[&str] = &[
     "backend",
     "transport",
     "timeout",
+    "devices",
     "device_memory",
     "threads",
     #[cfg(feature = "testing")]
@@ -107,6 +109,7 @@ fn amend(mut options: Options, runtime: &Node) -> Result<Options> {
     take!(backend, |node| node.choice(BACKENDS));
     take!(transport, |node| node.choice(TRANSPORTS));
     take!(timeout, duration);
+    take!(devices, ordinals);
     take!(device_memory, size);
     take!(threads, |node| node
         .count(1)
@@ -118,6 +121,16 @@ fn amend(mut options: Options, runtime: &Node) -> Result<Options> {
     #[cfg(feature = "testing")]
     take!(pretend_nodes, |node| node.count(1));
     Ok(options)
+}
+
+fn ordinals(node: &Node) -> Result<Vec<usize>> {
+    let what = format!("a list of 1 to {} device numbers, such as [0, 1]", Devices::MOST);
+    let items = node.items(&what)?;
+    if (1..=Devices::MOST).contains(&items.len()) {
+        items.iter().map(|item| item.count(0)).collect()
+    } else {
+        Err(node.expected(what))
+    }
 }
 
 fn duration(node: &Node) -> Result<Duration> {

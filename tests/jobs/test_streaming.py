@@ -213,7 +213,7 @@ class Schedules(JobTest):
             return 1024 * max(map(int, done.stdout.split()))
 
         # The strict device's memory is the host's.
-        backend = ["--set", "runtime.backend=" + ("cuda" if "cuda" in BACKENDS else "cpu")]
+        backend = ["--set", "runtime.backend=" + ("cpu" if BACKENDS[-1] == "strict" else BACKENDS[-1])]
         start, used = peak(256), peak(14_000)
         predicted = self.report("--dry-run", *backend, ranks=2)["host_memory"]
         self.assertLess(abs((used - start) / predicted - 1), 0.15, (used - start, predicted))

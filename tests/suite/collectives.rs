@@ -285,4 +285,9 @@ fn the_examples_check_their_own_results() {
             );
         }
     }
+    let output = Command::new(folder.join("vector_add")).args(["0"; 4]).output().unwrap();
+    assert!(
+        output.status.success() && String::from_utf8_lossy(&output.stdout).matches("sum right").count() == 4,
+        "{output:?}"
+    );
 }

@@ -75,7 +75,8 @@ fn routes_follow_the_nodes_and_the_transport() {
             );
 
             let comm = runtime.world(&options.transport(Transport::Mpi)).unwrap();
-            let is_aware = backend == Backend::Cuda && runtime.libraries()[0].detail.contains("CUDA-aware");
+            let word = if backend == Backend::Hip { "ROCm-aware" } else { "CUDA-aware" };
+            let is_aware = crate::ranks::has_gpu() && runtime.libraries()[0].detail.contains(word);
             let expected = if backend == Backend::Cpu || is_aware { Route::Mpi } else { Route::MpiStaged };
             assert_eq!(comm.topology().route(1, 3), expected);
         }
@@ -92,7 +93,18 @@ fn what_is_named_and_missing_is_an_error() {
             ErrorKind::Unavailable,
             &["nccl"],
         );
-        assert_refused(runtime.world(&cpu.clone().backend(Backend::Hip)), ErrorKind::Unavailable, &["hip"]);
+        if rankweave::Device::list(Backend::Hip).is_err() {
+            assert_refused(
+                runtime.world(&cpu.clone().backend(Backend::Hip)),
+                ErrorKind::Unavailable,
+                &["hip"],
+            );
+        }
+        assert_refused(
+            runtime.world(&cpu.clone().devices([0, runtime.rank()])),
+            ErrorKind::Invalid,
+            &["rank 1", "no cpu device 1"],
+        );
         let transport = [Transport::Mpi, Transport::Ipc][runtime.rank()];
         assert_refused(runtime.world(&cpu.transport(transport)), ErrorKind::Invalid, &["rank 1"]);
     });

@@ -6,6 +6,7 @@ mod comm;
 mod connections;
 mod data;
 mod device;
+mod devices;
 mod exchange;
 mod faults;
 mod flights;

@@ -5,7 +5,7 @@
 
 use std::process::Command;
 
-use rankweave::{Backend, Comm, Options, Runtime, Transport};
+use rankweave::{Backend, Comm, Device, Options, Runtime, Transport};
 
 const INSIDE: &str = "RANKWEAVE_TEST_INSIDE";
 const FINISHED: &str = "<rank finished>";
@@ -19,9 +19,19 @@ pub fn backends() -> Vec<Backend> {
         "cpu" => Backend::Cpu,
         "strict" => Backend::Strict,
         "cuda" => Backend::Cuda,
+        "hip" => Backend::Hip,
         other => panic!("unknown back end {other}"),
     };
     listed("RANKWEAVE_TEST_BACKENDS", "cpu,strict").into_iter().map(backend).collect()
+}
+
+pub fn has_gpu() -> bool {
+    backends().iter().any(|backend| matches!(backend, Backend::Cuda | Backend::Hip))
+}
+
+/// So many devices: all that there are, in turn.
+pub fn listed_devices(backend: Backend, count: usize) -> Vec<usize> {
+    (0..Device::list(backend).unwrap().len()).cycle().take(count).collect()
 }
 
 /// Each back end with each transport.

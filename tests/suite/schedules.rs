@@ -6,11 +6,11 @@ use rankweave::ndarray::{Array2, ShapeBuilder, s};
 use rankweave::num_complex::{Complex32, Complex64};
 use rankweave::{
     Backend, Comm, DeviceBuffer, DistMatrix, DistView, DistViewMut, ErrorKind, Gemm, Grid, Layout, Op,
-    Options, Pipeline, Reduction, Scalar, Strategy, Transfer,
+    Options, Pipeline, Reduction, Runtime, Scalar, Strategy, Transfer,
 };
 
 use crate::data::{any_layout, apply, assert_refused, product, rng, whole, whole_matrix};
-use crate::ranks::{backends, on_ranks, on_ranks_with};
+use crate::ranks::{backends, has_gpu, listed_devices, on_bare_ranks, on_ranks, on_ranks_with, setups};
 
 /// A matrix in some memory, as a part of a larger one whose margin must stay.
 struct Held<T: Scalar> {
@@ -210,7 +210,7 @@ fn random_products(ranks: usize, rounds: usize) {
 
 /// On a GPU that the ranks share, each step of a product takes milliseconds.
 fn rounds(usually: usize) -> usize {
-    if backends().contains(&Backend::Cuda) { usually / 2 } else { usually }
+    if has_gpu() { usually / 2 } else { usually }
 }
 
 #[test]
@@ -230,10 +230,33 @@ fn any_product_on_four_ranks() {
 
 #[test]
 fn any_product_on_sixteen_ranks() {
-    if backends().contains(&Backend::Cuda) {
+    if has_gpu() {
         return eprintln!("SKIPPED any_product_on_sixteen_ranks: it is not run on a GPU");
     }
     random_products(16, 12);
+}
+
+#[test]
+fn any_product_is_spread_over_the_devices_of_a_rank() {
+    on_bare_ranks(2, || {
+        let runtime = Runtime::start(&setups()[0]).unwrap();
+        for backend in backends() {
+            // One rank gets three devices, and the other two. Pretend nodes take away peer access.
+            for (nodes, cap) in [(1, 4 << 20), (2, 4 << 20), (1, 60_000)] {
+                let options = small(Options::default().backend(backend)).devices(listed_devices(backend, 5));
+                let comm = runtime.world(&options.pretend_nodes(nodes)).unwrap();
+                assert_eq!(comm.devices().len(), 3 - comm.rank());
+                let fill = |device| DeviceBuffer::<u8>::zeros(device, (4 << 20) - cap).unwrap();
+                let (_full, mut rng) =
+                    (Vec::from_iter(comm.devices()[1..].iter().map(fill)), rng(cap as u64 + nodes as u64));
+                for _ in 0..rounds(8) {
+                    random_product::<f32>(&comm, &mut rng);
+                    random_product::<Complex64>(&comm, &mut rng);
+                }
+                random_pipelines(&comm, 3);
+            }
+        }
+    });
 }
 
 #[test]
@@ -282,43 +305,44 @@ fn the_model_keeps_the_largest_matrix_where_it_is() {
 
 #[test]
 fn products_in_a_pipeline_read_earlier_results() {
-    for_each_count(|comm| {
-        let mut rng = rng(2);
-        for round in 0..rounds(12) {
-            // Most share their buffers. Those that are redistributed or copied run alone.
-            let (len, shared_seed) = (rng.random_range(5..30), (round % 3 > 0).then(|| rng.random()));
-            let mut held = [(); 6].map(|()| Held::<f64>::random(comm, &mut rng, [len; 2], shared_seed));
-            let settings =
-                [(); 4].map(|()| any_gemm::<f64>(&mut rng, comm.size())).map(|(gemm, factors, ops)| {
-                    match round % 3 {
-                        1 => (gemm.strategy(Strategy::KeepC).op_a(Op::N).op_b(Op::N), factors, [Op::N; 2]),
-                        _ => (gemm, factors, ops),
-                    }
-                });
-            let reads = [[0, 1], [1, 1], [2, 0], [3, 4]];
-            let mut values = held.each_ref().map(Held::values);
-            for (index, ((_, factors, ops), [a, b])) in settings.iter().zip(reads).enumerate() {
-                values[index + 2] =
-                    by_definition(*factors, *ops, [a, b, index + 2].map(|at| values[at].clone()));
-            }
-            let _ballast = ballast(comm, if round % 2 == 0 { 9000 } else { usize::MAX });
-            let (inputs, results) = held.split_at_mut(2);
-            let (mut pipeline, mut operands) = (
-                Pipeline::new(),
-                Vec::from_iter(inputs.iter().map(|input| rankweave::Operand::from(input.view(comm)))),
-            );
-            for (((gemm, ..), [a, b]), result) in settings.iter().zip(reads).zip(results) {
-                operands.push(pipeline.push(
-                    *gemm,
-                    operands[a].clone(),
-                    operands[b].clone(),
-                    result.view_mut(comm),
-                ));
-            }
-            pipeline.run().unwrap();
-            held.iter().zip(&values).for_each(|(held, values)| held.assert_holds(comm, values, &settings));
+    for_each_count(|comm| random_pipelines(comm, rounds(12)));
+}
+
+fn random_pipelines(comm: &Comm, rounds: usize) {
+    let mut rng = rng(2);
+    for round in 0..rounds {
+        // Most share their buffers. Those that are redistributed or copied run alone.
+        let (len, shared_seed) = (rng.random_range(5..30), (round % 3 > 0).then(|| rng.random()));
+        let mut held = [(); 6].map(|()| Held::<f64>::random(comm, &mut rng, [len; 2], shared_seed));
+        let settings =
+            [(); 4].map(|()| any_gemm::<f64>(&mut rng, comm.size())).map(|(gemm, factors, ops)| {
+                match round % 3 {
+                    1 => (gemm.strategy(Strategy::KeepC).op_a(Op::N).op_b(Op::N), factors, [Op::N; 2]),
+                    _ => (gemm, factors, ops),
+                }
+            });
+        let reads = [[0, 1], [1, 1], [2, 0], [3, 4]];
+        let mut values = held.each_ref().map(Held::values);
+        for (index, ((_, factors, ops), [a, b])) in settings.iter().zip(reads).enumerate() {
+            values[index + 2] = by_definition(*factors, *ops, [a, b, index + 2].map(|at| values[at].clone()));
         }
-    });
+        let _ballast = ballast(comm, if round % 2 == 0 { 9000 } else { usize::MAX });
+        let (inputs, results) = held.split_at_mut(2);
+        let (mut pipeline, mut operands) = (
+            Pipeline::new(),
+            Vec::from_iter(inputs.iter().map(|input| rankweave::Operand::from(input.view(comm)))),
+        );
+        for (((gemm, ..), [a, b]), result) in settings.iter().zip(reads).zip(results) {
+            operands.push(pipeline.push(
+                *gemm,
+                operands[a].clone(),
+                operands[b].clone(),
+                result.view_mut(comm),
+            ));
+        }
+        pipeline.run().unwrap();
+        held.iter().zip(&values).for_each(|(held, values)| held.assert_holds(comm, values, &settings));
+    }
 }
 
 /// On all four ranks, and on each alone.

@@ -41,7 +41,8 @@ fn measure_all(comm: &Comm, arguments: &Arguments) -> Result<()> {
         [] => (6..=26).step_by(2).map(|power| comm.size() << power).collect(),
         given => given.to_vec(),
     };
-    let uses_nccl = on_gpu && comm.topology().route(0, comm.size() - 1) == Route::Nccl;
+    let uses_nccl = comm.topology().backend() == rankweave::Backend::Cuda
+        && comm.topology().route(0, comm.size() - 1) == Route::Nccl;
     let (nccl, mut table) =
         (uses_nccl.then(|| Nccl::new(comm)).transpose()?, Table::new(comm, &arguments.sweep));
     let plan = comm.agree(arguments.plan.as_ref().map(Plan::load).transpose())?;

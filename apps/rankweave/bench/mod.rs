@@ -5,6 +5,7 @@ mod baselines;
 mod gemm;
 mod group;
 mod plan;
+mod scatter;
 mod table;
 
 use std::time::Instant;
@@ -21,6 +22,8 @@ pub enum Benchmark {
     Alltoallv(alltoallv::Arguments),
     /// Many small transfers in one group, beside the same one at a time and MPI's own
     Group(group::Arguments),
+    /// Scatter and gather over one process's devices, beside a plain copy; it needs no mpirun
+    Scatter(scatter::Arguments),
     /// Checking large plans, and building one rank's part of a built-in one; it needs no mpirun
     Plan(plan::Arguments),
 }
@@ -31,6 +34,7 @@ impl Benchmark {
             Self::Gemm(arguments) => gemm::main(arguments),
             Self::Alltoallv(arguments) => alltoallv::main(arguments),
             Self::Group(arguments) => group::main(arguments),
+            Self::Scatter(arguments) => scatter::main(arguments),
             Self::Plan(arguments) => once(|| conclude(plan::main(arguments))),
         }
     }

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use crate::comm::Comm;
+use crate::device::Device;
 use crate::error::Result;
 use crate::gemm::{Call, Check, GemmSchedule, Matrix, Problem, Product, Schedule, Transfer};
 use crate::io::{Cell, Slot};
@@ -242,10 +243,12 @@ impl Prepared for Ready {
         let check = timed(comm, report, Phase::Verify, || self.verify.then(expect).transpose())?;
         let (schedule, told) = self.schedule.clone().unzip();
         let tiles = [operands[0].clone(), operands[1].clone(), c.clone()];
-        let (call, before) =
-            (Call { product, tiles, after: [0; 2], turned: [false; 2], schedule }, comm.device().energy());
+        let (call, before) = (
+            Call { product, tiles, after: [0; 2], turned: [false; 2], schedule },
+            Vec::from_iter(comm.devices().iter().map(Device::energy)),
+        );
         timed(comm, report, Phase::Compute, || call.run(operands))?;
-        report.energy_joules = energy_since(comm, before)?;
+        report.energy_joules = energy_since(comm, &before)?;
         report.residual =
             timed(comm, report, Phase::Verify, || check.map(|check| check.after(&c)).transpose())?;
 
@@ -267,12 +270,18 @@ impl Prepared for Ready {
     }
 }
 
-/// The joules that all ranks' devices have used since this one's counter read `before`. Every rank must call it.
-fn energy_since(comm: &Comm, before: Option<f64>) -> Result<Option<f64>> {
-    let own = &comm.topology().ranks()[comm.member(comm.rank())];
-    let used = before.zip(comm.device().energy()).map(|(before, now)| now - before);
-    let all = comm.share("measure energy", Ok(Some(((own.host.clone(), own.device.id.clone()), used))))?;
-    let sum: Option<f64> = all.into_iter().collect::<std::collections::BTreeMap<_, _>>().into_values().sum();
+/// The joules that all ranks' devices have used since this one's counters read `before`. Every rank must call it.
+fn energy_since(comm: &Comm, before: &[Option<f64>]) -> Result<Option<f64>> {
+    let host = &comm.topology().ranks()[comm.member(comm.rank())].host;
+    let used = comm.devices().iter().zip(before).map(|(device, before)| {
+        (
+            (host.clone(), device.info().id.clone()),
+            before.zip(device.energy()).map(|(before, now)| now - before),
+        )
+    });
+    let all = comm.share("measure energy", Ok(Some(Vec::from_iter(used))))?;
+    let sum: Option<f64> =
+        all.into_iter().flatten().collect::<std::collections::BTreeMap<_, _>>().into_values().sum();
     // The counter moves about ten times a second, so it misses a short product.
     Ok(sum.filter(|&joules| joules > 0.0))
 }

@@ -9,6 +9,7 @@ use mpi::ffi;
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use super::call;
+use crate::device::Backend;
 use crate::error::{Result, ensure, error};
 
 pub(super) fn check(call: &str, status: c_int) -> Result<()> {
@@ -126,15 +127,21 @@ impl Library {
         first.split_whitespace().collect::<Vec<_>>().join(" ")
     }
 
-    /// Whether MPI says that it takes pointers to the memory of CUDA devices.
-    pub fn takes_cuda_memory(&self) -> bool {
-        let _mpi = Self::lock();
-        let process = libloading::os::unix::Library::this();
-        // SAFETY: Open MPI and MPICH both declare it as `int MPIX_Query_cuda_support(void)`.
-        let answer = unsafe { process.get::<extern "C" fn() -> c_int>(b"MPIX_Query_cuda_support") };
+    /// Whether MPI says that it takes pointers to the memory of this back end's GPUs.
+    pub fn takes_memory_of(&self, backend: Backend) -> bool {
+        let queries: &[_] = match backend {
+            Backend::Cuda => &["MPIX_Query_cuda_support"],
+            // Open MPI's name, and MPICH's.
+            Backend::Hip => &["MPIX_Query_rocm_support", "MPIX_Query_hip_support"],
+            _ => return false,
+        };
+        let (_mpi, process) = (Self::lock(), libloading::os::unix::Library::this());
+        // SAFETY: each is declared as `int (void)`.
+        let says_so = |name: &&str| {
+            unsafe { process.get::<extern "C" fn() -> c_int>(*name) }.is_ok_and(|query| query() == 1)
+        };
         // Cray's MPICH has a switch in place of the query.
-        answer.is_ok_and(|query| query() == 1)
-            || std::env::var("MPICH_GPU_SUPPORT_ENABLED").is_ok_and(|on| on == "1")
+        queries.iter().any(says_so) || std::env::var("MPICH_GPU_SUPPORT_ENABLED").is_ok_and(|on| on == "1")
     }
 }
 

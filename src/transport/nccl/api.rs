@@ -1,13 +1,13 @@
-//! NCCL's functions, loaded at run time. cudarc's loader never tries `libnccl.so.2`, which is the
+//! NCCL's functions, or the same in RCCL, loaded at run time. cudarc's loader never tries `libnccl.so.2`, which is the
 //! only name in most installations.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use libloading::Library;
 
-use crate::device::{Region, Stream};
+use crate::device::{Backend, Region, Stream, load_rocm};
 use crate::element::{Fold, Operand, Reduction};
 use crate::error::{Result, error};
 use crate::transport::{Direction, Native};
@@ -62,16 +62,22 @@ functions! {
     receive = "ncclRecv": fn(*mut c_void, usize, c_int, c_int, RawComm, RawStream) -> Status;
 }
 
-fn api() -> Result<&'static Api> {
-    static API: LazyLock<Result<Api>> = LazyLock::new(|| {
-        // SAFETY: these are NCCL's names.
-        unsafe {
-            let library = Library::new("libnccl.so.2").or_else(|_| Library::new("libnccl.so"));
-            let library = library.map_err(|_| error!(Unavailable, "NCCL (libnccl.so.2) was not found"))?;
-            Api::bind(library).map_err(|cause| error!(Unavailable, "NCCL 2.13 or later is needed: {cause}"))
-        }
-    });
-    API.as_ref().map_err(Clone::clone)
+pub(crate) fn name(backend: Backend) -> &'static str {
+    if backend == Backend::Hip { "RCCL" } else { "NCCL" }
+}
+
+fn api(backend: Backend) -> Result<&'static Api> {
+    static APIS: [OnceLock<Result<Api>>; 2] = [const { OnceLock::new() }; 2];
+    let (name, is_amd) = (name(backend), backend == Backend::Hip);
+    let files = if is_amd { ["librccl.so.1", "librccl.so"] } else { ["libnccl.so.2", "libnccl.so"] };
+    // SAFETY: these are NCCL's names.
+    let bind = || unsafe {
+        let library =
+            if is_amd { load_rocm(&files) } else { files.iter().find_map(|file| Library::new(*file).ok()) };
+        let library = library.ok_or_else(|| error!(Unavailable, "{name} ({}) was not found", files[0]))?;
+        Api::bind(library).map_err(|cause| error!(Unavailable, "{name} 2.13 or later is needed: {cause}"))
+    };
+    APIS[usize::from(is_amd)].get_or_init(bind).as_ref().map_err(Clone::clone)
 }
 
 impl Api {
@@ -88,16 +94,16 @@ impl Api {
     }
 }
 
-pub(crate) fn version() -> Result<String> {
-    let (api, mut code) = (api()?, 0);
+pub(crate) fn version(backend: Backend) -> Result<String> {
+    let (api, mut code) = (api(backend)?, 0);
     // SAFETY: the call fills in `code`.
     api.check("ncclGetVersion", unsafe { (api.version)(&mut code) })?;
     Ok(format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100))
 }
 
 impl UniqueId {
-    pub fn new() -> Result<Self> {
-        let (api, mut id) = (api()?, Self::default());
+    pub fn new(backend: Backend) -> Result<Self> {
+        let (api, mut id) = (api(backend)?, Self::default());
         // SAFETY: the call fills in `id`.
         api.check("ncclGetUniqueId", unsafe { (api.unique_id)(&mut id) })?;
         Ok(id)
@@ -115,8 +121,8 @@ unsafe impl Send for NcclComm {}
 
 impl NcclComm {
     /// Blocks until all `size` ranks have called it. The device must be bound.
-    pub fn new(id: UniqueId, rank: usize, size: usize) -> Result<Self> {
-        let (api, mut raw) = (api()?, null_mut());
+    pub fn new(backend: Backend, id: UniqueId, rank: usize, size: usize) -> Result<Self> {
+        let (api, mut raw) = (api(backend)?, null_mut());
         // SAFETY: the call fills in `raw`.
         api.check("ncclCommInitRank", unsafe {
             (api.init_rank)(&mut raw, size as c_int, id, rank as c_int)

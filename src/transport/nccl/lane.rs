@@ -28,7 +28,10 @@ impl Engine {
             self.state().nccl.iter_mut().flat_map(|nccl| nccl.lanes.extract_if(.., is_unused)).collect();
         let device = self.setup().device.clone();
         device.bind()?;
-        let lane = Arc::new(Lane { comm: Mutex::new(Some(NcclComm::new(id, rank, size)?)), device });
+        let lane = Arc::new(Lane {
+            comm: Mutex::new(Some(NcclComm::new(device.info().backend, id, rank, size)?)),
+            device,
+        });
         self.state().nccl.iter_mut().for_each(|nccl| nccl.lanes.push(lane.clone()));
         Ok(lane)
     }

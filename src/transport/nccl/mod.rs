@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
 
-pub(crate) use api::{NcclComm, UniqueId, version};
+pub(crate) use api::{NcclComm, UniqueId, name, version};
 pub(crate) use lane::Lane;
 use order::Order;
 pub(super) use order::Stamp;
@@ -134,7 +134,11 @@ impl Nccl {
             parts => {
                 // NCCL's kernels can use pinned memory too, which the cap does not count.
                 let space = |space| Allocation::new(&self.device, space, parts.iter().map(Region::len).sum());
-                let pinned = || space(Space::Host).ok().filter(|host| host.region().place() == Place::Pinned);
+                let is_usable = |host: &Allocation| {
+                    host.region().place() == Place::Pinned
+                        && self.stream.seen_from_kernels(host.region()) == Ok(host.region().address())
+                };
+                let pinned = || space(Space::Host).ok().filter(is_usable);
                 space(Space::Device).or_else(|full| pinned().ok_or(full)).map(Some)
             }
         };

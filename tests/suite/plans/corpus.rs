@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use rand::Rng;
 use rand::seq::IndexedRandom;
-use rankweave::{Backend, Collective, Comm, ErrorKind, Plan};
+use rankweave::{Collective, Comm, ErrorKind, Plan};
 use serde_json::{Value, json};
 
 use super::{WORDS, assert_exchanges, assert_runs, by_definition, count_patterns, load};
 use crate::data::{Buffer, PLACES, Place, assert_refused, rng};
-use crate::ranks::{backends, on_ranks};
+use crate::ranks::{has_gpu, on_ranks};
 
 struct Entry {
     path: PathBuf,
@@ -67,7 +67,7 @@ fn source(comm: &Comm) -> usize {
 }
 
 fn runnable(ranks: usize) -> Option<Vec<PathBuf>> {
-    if ranks > 4 && backends().contains(&Backend::Cuda) {
+    if ranks > 4 && has_gpu() {
         eprintln!("SKIPPED plans for {ranks} ranks: they are not run on a GPU");
         return None;
     }

@@ -48,7 +48,7 @@ pub struct Arguments {
     #[arg(long)]
     pub look_ahead: Option<usize>,
     /// Time only these baselines, several with commas [default: all that apply]
-    #[arg(long, value_delimiter = ',', value_parser = ["cublas", "faer", "copy", "stream", "cublasxt", "memcpy", "link", "scalapack", "none"])]
+    #[arg(long, value_delimiter = ',', value_parser = ["cublas", "rocblas", "faer", "copy", "stream", "cublasxt", "memcpy", "link", "scalapack", "none"])]
     pub baselines: Vec<String>,
     /// Write a timeline of one more run of the last case to this file
     #[arg(long, value_name = "FILE")]

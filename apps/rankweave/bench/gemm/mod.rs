@@ -37,7 +37,8 @@ impl Case {
 
 pub fn main(arguments: &Arguments) -> u8 {
     let work = |Ranks { comm, runtime }: &Ranks, options: Options| {
-        let largest = if comm.topology().backend() == Backend::Cuda { 16384usize } else { 2048 };
+        let largest =
+            if matches!(comm.topology().backend(), Backend::Cuda | Backend::Hip) { 16384usize } else { 2048 };
         let sizes = match &arguments.size[..] {
             [] => (if arguments.sweep { 8 } else { largest.ilog2() }..=largest.ilog2())
                 .map(|power| [1 << power; 3])
@@ -89,7 +90,11 @@ fn measure<T: Scalar>([comm, alone]: [&Comm; 2], arguments: &Arguments, case: Ca
 
     // These baselines do one product, on rank 0 alone; their times are scaled to all the products.
     let (crosses, is_single) = (is_gpu(comm) && memory != Memory::Device, comm.size() == 1);
-    let resident = if comm.topology().backend() == Backend::Cuda { "cublas" } else { "faer" };
+    let resident = match comm.topology().backend() {
+        Backend::Cuda => "cublas",
+        Backend::Hip => "rocblas",
+        _ => "faer",
+    };
     let whole = |index: usize| {
         DistMatrix::from_fn(alone, &Layout::blocked(shapes[index], Grid::new(1, 1)?)?, |i, j| {
             element::<T>(index, shapes[index], i, j)

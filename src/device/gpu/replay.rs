@@ -6,11 +6,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cudarc::driver::sys::CUstream;
-
 use super::memory::{DeviceMemory, Table};
-use super::{Context, cu};
+use super::vendor::{Context, Owned};
 use crate::device::backend::Memory;
+use crate::device::region::Region;
 use crate::error::Result;
 
 /// The table lies behind the counter of finished blocks.
@@ -28,7 +27,7 @@ pub(super) struct Replay {
 impl Replay {
     pub const MOST_BYTES: usize = 512 << 10;
 
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    pub fn new(context: &Arc<dyn Context>) -> Result<Self> {
         let (device, flag) =
             (DeviceMemory::allocate(context, COUNTER_BYTES + Self::MOST_BYTES)?, Table::new(context, 8)?);
         let replay = Self { uploaded: Vec::new(), device, flag, launches: 0 };
@@ -38,29 +37,32 @@ impl Replay {
 
     fn flag(&self) -> &AtomicU64 {
         // SAFETY: it is aligned, and the kernel writes it whole.
-        unsafe { &*self.flag.start.0.cast() }
+        unsafe { &*(self.flag.address() as *const AtomicU64) }
     }
 
     /// The arguments of `copy_pieces_and_tell` for the next launch on `stream`, with this table.
-    pub fn next(&mut self, table: &[u8], stream: CUstream) -> Result<[usize; 4]> {
+    pub fn next(&mut self, table: &[u8], stream: &Owned) -> Result<[usize; 4]> {
         assert!(table.len() <= Self::MOST_BYTES);
         let counter = self.device.address();
         if self.uploaded != table {
             self.uploaded.clear();
             // SAFETY: both fit. The driver has taken its own copy of pageable memory when it returns.
             unsafe {
-                cu!(cuMemsetD8Async(counter as u64, 0, COUNTER_BYTES, stream))?;
-                cu!(cuMemcpyHtoDAsync_v2(
-                    (counter + COUNTER_BYTES) as u64,
-                    table.as_ptr().cast(),
+                stream.context.zero(
+                    stream.handle,
+                    Region::within(&self.device, 0, [1, COUNTER_BYTES, COUNTER_BYTES]),
+                )?;
+                stream.context.copy(
+                    stream.handle,
+                    table.as_ptr() as usize,
+                    counter + COUNTER_BYTES,
                     table.len(),
-                    stream
-                ))?;
+                )?;
             }
             self.uploaded.extend_from_slice(table);
         }
         self.launches += 1;
-        Ok([counter + COUNTER_BYTES, counter, self.flag.start.0 as usize, self.launches as usize])
+        Ok([counter + COUNTER_BYTES, counter, self.flag.address(), self.launches as usize])
     }
 
     /// Whether the latest launch has run.

@@ -1,22 +1,20 @@
-//! CUDA streams and events.
+//! Streams and events.
 
 use std::any::Any;
 use std::collections::VecDeque;
 use std::ffi::c_void;
-use std::ptr::null_mut;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use cudarc::driver::sys::{self, CUresult};
 use num_complex::Complex64;
 use smallvec::SmallVec;
 
-use super::blas::Blas;
-use super::kernels::{Function, Kernels};
+use super::kernels::Kernels;
 use super::memory::Table;
 use super::replay::Replay;
-use super::{Context, Raw, check, cu};
-use crate::device::backend::{Folding, Gather, LocalGemm, RawEvent, RawQueue};
+use super::vendor::{Blas, Context, Kind, Owned};
+use crate::device::Launch;
+use crate::device::backend::{Folding, Gather, LocalGemm, RawEvent, RawKernel, RawQueue};
 use crate::device::region::{Copy, Place, Region};
 use crate::element::{Fold, ScalarType};
 use crate::error::Result;
@@ -61,99 +59,60 @@ impl Piece {
     }
 }
 
-pub(super) struct CudaQueue {
-    stream: Raw<sys::CUstream_st>,
-    blas: Option<Blas>,
+pub(super) struct GpuQueue {
+    blas: Option<Box<dyn Blas>>,
+    stream: Owned,
     pieces: Vec<Piece>,
     /// Tables of pieces, oldest first, each with an event after the last kernel that read it.
-    tables: VecDeque<(Table, CudaEvent)>,
+    tables: VecDeque<(Table, GpuEvent)>,
     replay: Option<Replay>,
     /// How often the latest replay has been looked at, if its kernel is going to tell the host.
     looks: Option<u32>,
     kernels: Arc<Kernels>,
-    context: Arc<Context>,
 }
 
-impl CudaQueue {
-    pub fn new(context: &Arc<Context>, kernels: &Arc<Kernels>, urgent: bool) -> Result<Self> {
-        let (mut stream, mut lowest, mut highest) = (null_mut(), 0, 0);
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        context.bind()?;
-        // SAFETY: each call fills in the variables that it is given.
-        unsafe {
-            cu!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
-            cu!(cuStreamCreateWithPriority(&mut stream, flags, if urgent { highest } else { lowest }))?;
-        }
+impl GpuQueue {
+    pub fn new(context: &Arc<dyn Context>, kernels: &Arc<Kernels>, urgent: bool) -> Result<Self> {
         Ok(Self {
-            stream: Raw(stream),
             blas: None,
+            stream: Owned::new(context, Kind::Stream, |context| context.stream(urgent))?,
             pieces: Vec::new(),
             tables: VecDeque::new(),
             replay: None,
             looks: None,
             kernels: kernels.clone(),
-            context: context.clone(),
         })
     }
 
     /// # Safety
     /// `arguments` must point at values of the kernel's parameter types.
-    unsafe fn launch(&self, kernel: &Function, blocks: usize, arguments: &mut [*const c_void]) -> Result<()> {
-        let arguments = arguments.as_mut_ptr().cast();
+    unsafe fn launch_own(&self, kernel: usize, blocks: usize, arguments: &mut [*const c_void]) -> Result<()> {
+        let launch = Launch::new([blocks as u32, 1, 1], [THREADS, 1, 1]);
         // SAFETY: passed on to the caller.
-        unsafe {
-            cu!(cuLaunchKernel(
-                kernel.0,
-                blocks as u32,
-                1,
-                1,
-                THREADS,
-                1,
-                1,
-                0,
-                self.stream.0,
-                arguments,
-                null_mut()
-            ))
-        }
+        unsafe { self.stream.bound()?.launch(self.stream.handle, kernel, &launch, arguments) }
     }
 
     /// # Safety
     /// As for [`RawQueue::copy`].
-    unsafe fn copy_by_engine(&self, Copy { from, to }: &Copy<'_>) -> Result<()> {
+    unsafe fn copy_by_engine(&self, copy @ Copy { from, to }: &Copy<'_>) -> Result<()> {
         const MAX_PITCH: usize = i32::MAX as usize;
-        let stream = self.stream.0;
-        if to.rows == 1 || from.pitch.max(to.pitch) > MAX_PITCH {
+        let (context, stream) = (self.stream.bound()?, self.stream.handle);
+        // ROCm 5 copies a rectangle of pageable memory to another at once, ahead of the stream.
+        if to.rows == 1 || [from.place, to.place] == [Place::Host; 2] || from.pitch.max(to.pitch) > MAX_PITCH
+        {
             return (0..to.rows).try_for_each(|row| {
-                let [source, target] = [from, to].map(|side| (side.address + row * side.pitch) as u64);
+                let [source, target] = [from, to].map(|side| side.address + row * side.pitch);
                 // SAFETY: passed on to the caller.
-                unsafe { cu!(cuMemcpyAsync(target, source, to.width, stream)) }
+                unsafe { context.copy(stream, source, target, to.width) }
             });
         }
-        let kind = |side: &Region<'_>| match side.place {
-            Place::Device => sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
-            Place::Host | Place::Pinned => sys::CUmemorytype::CU_MEMORYTYPE_HOST,
-        };
-        let copy = sys::CUDA_MEMCPY2D {
-            srcXInBytes: 0,
-            srcY: 0,
-            srcMemoryType: kind(from),
-            srcHost: from.address as *const c_void,
-            srcDevice: from.address as u64,
-            srcArray: null_mut(),
-            srcPitch: from.pitch,
-            dstXInBytes: 0,
-            dstY: 0,
-            dstMemoryType: kind(to),
-            dstHost: to.address as *mut c_void,
-            dstDevice: to.address as u64,
-            dstArray: null_mut(),
-            dstPitch: to.pitch,
-            WidthInBytes: to.width,
-            Height: to.rows,
-        };
         // SAFETY: passed on to the caller.
-        unsafe { cu!(cuMemcpy2DAsync_v2(&copy, stream)) }
+        unsafe { context.copy_rows(stream, copy) }
+    }
+
+    fn mark(&self, event: &GpuEvent) -> Result<()> {
+        // SAFETY: both are alive.
+        unsafe { self.stream.bound()?.record(self.stream.handle, event.0.handle) }
     }
 
     /// Launches a kernel whose arguments are a table of these `bytes`, and then `values`.
@@ -162,7 +121,7 @@ impl CudaQueue {
     /// As for the methods of [`RawQueue`], with the memory that the table names.
     unsafe fn launch_on_table(
         &mut self,
-        kernel: fn(&Kernels) -> &Function,
+        kernel: usize,
         blocks: usize,
         bytes: &[u8],
         values: &[usize],
@@ -175,16 +134,16 @@ impl CudaQueue {
             Some((table, event)) if table.len >= bytes.len() => (table, event),
             _ => {
                 let len = bytes.len().max(2 * BLOCKS * size_of::<Piece>()).next_power_of_two();
-                (Table::new(&self.context, len)?, CudaEvent::new(&self.context)?)
+                (Table::new(&self.stream.context, len)?, GpuEvent::new(&self.stream.context)?)
             }
         };
         // SAFETY: no kernel is reading the table, and it is kept until this one has run.
         let launched = unsafe {
-            bytes.as_ptr().copy_to_nonoverlapping(table.start.0.cast(), bytes.len());
+            let address = table.address();
+            bytes.as_ptr().copy_to_nonoverlapping(address as *mut u8, bytes.len());
             let mut arguments: SmallVec<[_; 3]> =
-                [argument(&table.start.0)].into_iter().chain(values.iter().map(argument)).collect();
-            self.launch(kernel(&self.kernels), blocks, &mut arguments)
-                .and_then(|()| cu!(cuEventRecord(event.raw.0, self.stream.0)))
+                [&address].into_iter().chain(values).map(argument).collect();
+            self.launch_own(kernel, blocks, &mut arguments).and_then(|()| self.mark(&event))
         };
         self.tables.push_back((table, event));
         launched
@@ -205,13 +164,9 @@ fn blocks_for(bytes: usize) -> usize {
     bytes.div_ceil(16 * THREADS as usize).clamp(1, BLOCKS)
 }
 
-fn has_finished(call: &str, status: CUresult) -> Result<bool> {
-    if status == CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check(call, status).map(|()| true) }
-}
-
 // SAFETY, for every block below: the stream is alive, the caller keeps the regions valid until the
 // work has run, and the arguments are those of the kernels in `kernels/`.
-impl RawQueue for CudaQueue {
+impl RawQueue for GpuQueue {
     unsafe fn copy(&mut self, copies: &[Copy<'_>]) -> Result<usize> {
         let by_engine = |Copy { from, to }: &Copy<'_>| {
             let suits_engine = to.rows == 1 || to.width >= ENGINE_WIDTH;
@@ -219,7 +174,6 @@ impl RawQueue for CudaQueue {
             [from.place, to.place].contains(&Place::Host)
                 || suits_engine && (copies.len() == 1 || crosses_bus && to.len() >= ENGINE_BYTES)
         };
-        self.context.bind()?;
         let size = piece_size(copies);
         let mut launches = 0;
         self.pieces.clear();
@@ -228,13 +182,20 @@ impl RawQueue for CudaQueue {
                 unsafe { self.copy_by_engine(copy) }?;
                 launches += 1;
             } else {
-                Piece::cut(copy, size, &mut self.pieces);
+                let [from, to] = [copy.from, copy.to]
+                    .map(|side| self.seen_from_kernels(side).map(|address| Region { address, ..side }));
+                Piece::cut(&Copy { from: from?, to: to? }, size, &mut self.pieces);
             }
         }
         if !self.pieces.is_empty() {
             let pieces = std::mem::take(&mut self.pieces);
             unsafe {
-                self.launch_on_table(|all| &all.copy_pieces, pieces.len(), bytemuck::cast_slice(&pieces), &[])
+                self.launch_on_table(
+                    self.kernels.copy_pieces,
+                    pieces.len(),
+                    bytemuck::cast_slice(&pieces),
+                    &[],
+                )
             }?;
             self.pieces = pieces;
             launches += 1;
@@ -253,15 +214,15 @@ impl RawQueue for CudaQueue {
         if self.looks.is_none() {
             return unsafe { self.copy(copies) };
         }
-        self.context.bind()?;
         let replay = match &mut self.replay {
             Some(replay) => replay,
-            unset => unset.insert(Replay::new(&self.context)?),
+            unset => unset.insert(Replay::new(&self.stream.context)?),
         };
-        let values = replay.next(table, self.stream.0)?;
+        self.stream.bound()?;
+        let values = replay.next(table, &self.stream)?;
         unsafe {
-            self.launch(
-                &self.kernels.copy_pieces_and_tell,
+            self.launch_own(
+                self.kernels.copy_pieces_and_tell,
                 self.pieces.len(),
                 &mut values.each_ref().map(argument),
             )
@@ -277,13 +238,7 @@ impl RawQueue for CudaQueue {
     }
 
     unsafe fn zero(&mut self, region: Region<'_>) -> Result<()> {
-        let (address, stream) = (region.address as u64, self.stream.0);
-        self.context.bind()?;
-        if region.is_contiguous() {
-            unsafe { cu!(cuMemsetD8Async(address, 0, region.len(), stream)) }
-        } else {
-            unsafe { cu!(cuMemsetD2D8Async(address, region.pitch, 0, region.width, region.rows, stream)) }
-        }
+        unsafe { self.stream.bound()?.zero(self.stream.handle, region) }
     }
 
     unsafe fn gather(&mut self, gather: &Gather<'_>) -> Result<()> {
@@ -292,17 +247,19 @@ impl RawQueue for CudaQueue {
         let values = [rows, cols, gather.size, gather.is_transposing.into()];
         let mut arguments: SmallVec<[_; 5]> =
             [argument(&piece)].into_iter().chain(values.iter().map(argument)).collect();
-        self.context.bind()?;
-        unsafe { self.launch(&self.kernels.gather, blocks_for(gather.to.len()), &mut arguments) }
+        unsafe { self.launch_own(self.kernels.gather, blocks_for(gather.to.len()), &mut arguments) }
     }
 
     unsafe fn scale(&mut self, region: Region<'_>, scalar: ScalarType, by: Complex64) -> Result<()> {
         let (parts, double) = (1 + usize::from(scalar.is_complex()), usize::from(scalar.is_double()));
         let (re, im) = (by.re.to_bits() as usize, by.im.to_bits() as usize);
         let values = [region.address, region.rows, region.width, region.pitch, parts, double, re, im];
-        self.context.bind()?;
         unsafe {
-            self.launch(&self.kernels.scale, blocks_for(region.len()), &mut values.each_ref().map(argument))
+            self.launch_own(
+                self.kernels.scale,
+                blocks_for(region.len()),
+                &mut values.each_ref().map(argument),
+            )
         }
     }
 
@@ -323,95 +280,89 @@ impl RawQueue for CudaQueue {
             [stretches.as_flattened(), &addresses].concat(),
             [fold.operand as usize, fold.reduction as usize],
         );
-        self.context.bind()?;
         unsafe {
-            self.launch_on_table(|all| &all.fold, stretches.len(), bytemuck::cast_slice(&table), &values)
+            self.launch_on_table(self.kernels.fold, stretches.len(), bytemuck::cast_slice(&table), &values)
         }?;
         if rest.is_empty() { Ok(()) } else { unsafe { self.fold(&rest, fold) } }
     }
 
     unsafe fn gemm(&mut self, gemm: &LocalGemm<'_>) -> Result<()> {
-        self.context.bind()?;
+        let context = self.stream.bound()?;
         let blas = match &mut self.blas {
             Some(blas) => blas,
-            unset => unset.insert(Blas::new(&self.context, self.stream.0)?),
+            unset => unset.insert(unsafe { context.blas(self.stream.handle) }?),
         };
         unsafe { blas.gemm(gemm) }
     }
 
+    unsafe fn launch(
+        &mut self,
+        kernel: &dyn RawKernel,
+        launch: &Launch,
+        arguments: &mut [*const c_void],
+    ) -> Result<()> {
+        unsafe { self.stream.bound()?.launch(self.stream.handle, kernel.handle(), launch, arguments) }
+    }
+
+    fn seen_from_kernels(&self, region: Region<'_>) -> Result<usize> {
+        if region.place == Place::Pinned {
+            self.stream.bound()?.seen_from_kernels(region.address)
+        } else {
+            Ok(region.address)
+        }
+    }
+
     fn record(&mut self) -> Result<Box<dyn RawEvent>> {
-        self.context.bind()?;
-        let event = CudaEvent::new(&self.context)?;
-        unsafe { cu!(cuEventRecord(event.raw.0, self.stream.0)) }?;
-        Ok(Box::new(event))
+        let event = GpuEvent::new(&self.stream.context)?;
+        self.mark(&event).map(|()| Box::new(event) as _)
     }
 
     fn record_again(&mut self, event: &mut Arc<dyn RawEvent>) -> Result<()> {
-        let event: &CudaEvent = (&**event as &dyn Any).downcast_ref().expect("the devices are of one kind");
-        self.context.bind()?;
-        unsafe { cu!(cuEventRecord(event.raw.0, self.stream.0)) }
+        self.mark(GpuEvent::of(&**event))
     }
 
     fn wait(&mut self, event: &dyn RawEvent) -> Result<()> {
-        let event: &CudaEvent = (event as &dyn Any).downcast_ref().expect("the devices are of one kind");
-        self.context.bind()?;
-        unsafe { cu!(cuStreamWaitEvent(self.stream.0, event.raw.0, 0)) }
+        unsafe { self.stream.bound()?.wait(self.stream.handle, GpuEvent::of(event).0.handle) }
     }
 
     fn is_idle(&mut self) -> Result<bool> {
-        self.context.bind()?;
-        has_finished("work on the GPU", unsafe { sys::cuStreamQuery(self.stream.0) })
+        self.stream.has_run(false)
     }
 
     fn synchronize(&mut self) -> Result<()> {
-        self.context.bind()?;
-        check("work on the GPU", unsafe { sys::cuStreamSynchronize(self.stream.0) })
+        self.stream.has_run(true).map(drop)
     }
 
     fn handle(&self) -> usize {
-        self.stream.0 as usize
+        self.stream.handle
     }
 }
 
-impl Drop for CudaQueue {
+impl Drop for GpuQueue {
     fn drop(&mut self) {
-        self.blas = None;
-        // SAFETY: `new` made the stream.
-        self.context.release(|| unsafe { cu!(cuStreamDestroy_v2(self.stream.0)) });
+        // The BLAS handle goes next, and needs its GPU current.
+        let _ = self.stream.bound();
     }
 }
 
-struct CudaEvent {
-    raw: Raw<sys::CUevent_st>,
-    context: Arc<Context>,
-}
+struct GpuEvent(Owned);
 
-impl CudaEvent {
-    fn new(context: &Arc<Context>) -> Result<Self> {
-        let mut raw = null_mut();
-        // SAFETY: the call fills in `raw`.
-        unsafe { cu!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }?;
-        Ok(Self { raw: Raw(raw), context: context.clone() })
+impl GpuEvent {
+    fn new(context: &Arc<dyn Context>) -> Result<Self> {
+        Owned::new(context, Kind::Event, |context| context.event()).map(Self)
+    }
+
+    fn of(event: &dyn RawEvent) -> &Self {
+        (event as &dyn Any).downcast_ref().expect("the devices are of one kind")
     }
 }
 
-impl RawEvent for CudaEvent {
+impl RawEvent for GpuEvent {
     fn is_complete(&self) -> Result<bool> {
-        self.context.bind()?;
-        // SAFETY: the event is alive.
-        has_finished("work on the GPU", unsafe { sys::cuEventQuery(self.raw.0) })
+        self.0.has_run(false)
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.context.bind()?;
-        // SAFETY: the event is alive.
-        check("work on the GPU", unsafe { sys::cuEventSynchronize(self.raw.0) })
-    }
-}
-
-impl Drop for CudaEvent {
-    fn drop(&mut self) {
-        // SAFETY: `new` made the event.
-        self.context.release(|| unsafe { cu!(cuEventDestroy_v2(self.raw.0)) });
+        self.0.has_run(true).map(drop)
     }
 }

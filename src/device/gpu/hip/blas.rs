@@ -1,0 +1,130 @@
+//! The local GEMM, through rocBLAS.
+
+use std::ffi::{c_char, c_int};
+use std::sync::LazyLock;
+
+use super::super::compiler::function;
+use super::super::vendor::{Blas, ColumnMajor, filled, written};
+use crate::device::backend::LocalGemm;
+use crate::element::ScalarType;
+use crate::error::{Result, error};
+
+type Handle = usize;
+type Status = c_int;
+/// A pointer to a factor or to a matrix.
+type Data = usize;
+type Gemm = unsafe extern "C" fn(
+    Handle,
+    c_int,
+    c_int,
+    i32,
+    i32,
+    i32,
+    Data,
+    Data,
+    i32,
+    Data,
+    i32,
+    Data,
+    Data,
+    i32,
+) -> Status;
+
+const MEMORY_ERROR: Status = 5;
+/// `rocblas_operation_none`, `_transpose` and `_conjugate_transpose`.
+const OPERATIONS: [c_int; 3] = [111, 112, 113];
+
+struct Api {
+    version: unsafe extern "C" fn(*mut c_char, usize) -> Status,
+    create: unsafe extern "C" fn(*mut Handle) -> Status,
+    destroy: unsafe extern "C" fn(Handle) -> Status,
+    set_stream: unsafe extern "C" fn(Handle, usize) -> Status,
+    gemm: [Gemm; 4],
+}
+
+fn api() -> Result<&'static Api> {
+    static API: LazyLock<Result<Api>> = LazyLock::new(|| {
+        // It must be the one that was built for the runtime which is linked.
+        let names: &[_] = match super::version()?[0] {
+            ..=5 => &["librocblas.so.3", "librocblas.so.0", "librocblas.so"],
+            6 => &["librocblas.so.4", "librocblas.so"],
+            7 => &["librocblas.so.5", "librocblas.so"],
+            _ => &["librocblas.so"],
+        };
+        let library =
+            super::load(names).ok_or_else(|| error!(Unavailable, "rocBLAS (librocblas.so) was not found"))?;
+        // SAFETY: the types are those of rocblas.h.
+        unsafe {
+            let gemm = |letter| function(library, &format!("rocblas_{letter}gemm"));
+            Ok(Api {
+                version: function(library, "rocblas_get_version_string")?,
+                create: function(library, "rocblas_create_handle")?,
+                destroy: function(library, "rocblas_destroy_handle")?,
+                set_stream: function(library, "rocblas_set_stream")?,
+                gemm: [gemm('s')?, gemm('d')?, gemm('c')?, gemm('z')?],
+            })
+        }
+    });
+    API.as_ref().map_err(Clone::clone)
+}
+
+fn check(call: &str, status: Status) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        MEMORY_ERROR => Err(error!(OutOfMemory, "{call} found no GPU memory")),
+        _ => Err(error!(Internal, "{call} failed with status {status}")),
+    }
+}
+
+pub(super) fn version() -> Result<String> {
+    // SAFETY: the buffer is as long as stated.
+    written(|text, len| check("rocblas_get_version_string", unsafe { (api()?.version)(text, len as usize) }))
+}
+
+/// It keeps the default modes, in which f32 is true f32 and the factors are in host memory.
+pub(super) struct Rocblas(Handle, &'static Api);
+
+impl Rocblas {
+    /// # Safety
+    /// The stream must outlive it.
+    pub unsafe fn new(stream: usize) -> Result<Self> {
+        let api = api()?;
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let blas = Self(filled(|handle| check("rocblas_create_handle", (api.create)(handle)))?, api);
+            check("rocblas_set_stream", (api.set_stream)(blas.0, stream)).map(|()| blas)
+        }
+    }
+}
+
+impl Blas for Rocblas {
+    unsafe fn gemm(&self, gemm: &LocalGemm<'_>) -> Result<()> {
+        let ColumnMajor { ops, sizes: [m, n, k], matrices: [a, b, c], factors } = &ColumnMajor::of(gemm);
+        let int = |len: usize| {
+            i32::try_from(len)
+                .map_err(|_| error!(Invalid, "rocBLAS takes no tile with a side of {len} elements"))
+        };
+        let ([op_a, op_b], [alpha, beta]) = (
+            ops.map(|op| OPERATIONS[op]),
+            factors.each_ref().map(|factor| std::ptr::from_ref(factor) as Data),
+        );
+        let call = self.1.gemm[match gemm.scalar {
+            ScalarType::F32 => 0,
+            ScalarType::F64 => 1,
+            ScalarType::C64 => 2,
+            ScalarType::C128 => 3,
+        }];
+        let ([m, n, k], leads) = ([int(*m)?, int(*n)?, int(*k)?], [int(a[1])?, int(b[1])?, int(c[1])?]);
+        // SAFETY: passed on to the caller. The factors are read before the call returns.
+        check("rocBLAS GEMM", unsafe {
+            call(self.0, op_a, op_b, m, n, k, alpha, a[0], leads[0], b[0], leads[1], beta, c[0], leads[2])
+        })
+    }
+}
+
+impl Drop for Rocblas {
+    fn drop(&mut self) {
+        // SAFETY: `new` made the handle.
+        unsafe { (self.1.destroy)(self.0) };
+    }
+}

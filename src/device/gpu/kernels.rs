@@ -1,0 +1,106 @@
+//! Compiled modules: that of the sources in `kernels/`, and the user's.
+
+use std::ffi::CString;
+use std::sync::Arc;
+
+use super::vendor::{Context, Kind, Owned};
+use crate::device::DeviceInfo;
+use crate::device::backend::RawKernel;
+use crate::error::{Result, error};
+
+const SOURCE: &str = concat!(
+    include_str!("../../../kernels/copy.cu"),
+    include_str!("../../../kernels/scale.cu"),
+    include_str!("../../../kernels/fold.cu")
+);
+
+pub(super) struct Module {
+    loaded: Owned,
+    /// ROCm keeps a pointer to it.
+    _code: Vec<u8>,
+}
+
+impl Module {
+    pub fn compile(
+        context: &Arc<dyn Context>,
+        info: &DeviceInfo,
+        source: &str,
+        options: &[&str],
+    ) -> Result<Self> {
+        let code =
+            super::vendor(info.backend)?.compiler().1?.code_for(&info.architecture, source, options)?;
+        // SAFETY: the code is the compiler's output for this GPU.
+        let loaded = Owned::new(context, Kind::Module, |context| unsafe { context.module(&code) })?;
+        Ok(Self { loaded, _code: code })
+    }
+
+    /// A handle that lives as long as the module.
+    pub fn function(&self, name: &str) -> Result<usize> {
+        let context = self.loaded.bound()?;
+        // SAFETY: the module is loaded.
+        let found = CString::new(name)
+            .ok()
+            .and_then(|name| unsafe { context.function(self.loaded.handle, &name) }.ok());
+        found.ok_or_else(|| {
+            error!(Invalid, "the source has no `extern \"C\" __global__` function called {name:?}")
+        })
+    }
+}
+
+impl RawKernel for (usize, Module) {
+    fn handle(&self) -> usize {
+        self.0
+    }
+}
+
+pub(super) struct Kernels {
+    pub copy_pieces: usize,
+    pub copy_pieces_and_tell: usize,
+    pub gather: usize,
+    pub scale: usize,
+    pub fold: usize,
+    _module: Module,
+}
+
+impl Kernels {
+    pub fn load(context: &Arc<dyn Context>, info: &DeviceInfo) -> Result<Self> {
+        // These sources are sound, so it is the compiler that is too old for the GPU.
+        let module =
+            Module::compile(context, info, SOURCE, &[]).map_err(|why| error!(Unavailable, "{why}"))?;
+        Ok(Self {
+            copy_pieces: module.function("copy_pieces")?,
+            copy_pieces_and_tell: module.function("copy_pieces_and_tell")?,
+            gather: module.function("gather")?,
+            scale: module.function("scale")?,
+            fold: module.function("fold")?,
+            _module: module,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::device::Backend;
+
+    #[test]
+    fn the_kernels_compile_and_an_error_has_the_log() {
+        for (backend, architectures) in
+            [(Backend::Cuda, &["sm_80", "sm_90"][..]), (Backend::Hip, &["gfx90a"])]
+        {
+            let compiler = match super::super::vendor(backend).and_then(|vendor| vendor.compiler().1) {
+                Ok(compiler) => compiler,
+                Err(missing) => {
+                    eprintln!("SKIPPED compiling for {backend}: {missing}");
+                    continue;
+                }
+            };
+            for architecture in architectures {
+                assert!(compiler.compile(architecture, super::SOURCE, &[]).unwrap().starts_with(b"\x7fELF"));
+            }
+            let source = "extern \"C\" __global__ void one(int* out) { *out = VALUE; }";
+            compiler.compile(architectures[0], source, &["-DVALUE=1"]).unwrap();
+            let message = compiler.compile(architectures[0], source, &[]).unwrap_err().to_string();
+            assert!(message.contains("error") && message.contains("VALUE"), "{message}");
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Device memory, a peer's device memory, and pinned host memory.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::vendor::{Context, Kind, Owned};
+use crate::device::backend::{Handle, Memory};
+use crate::device::region::Place;
+use crate::device::shared::HostMemory;
+use crate::error::{Result, bytes};
+
+pub(super) struct DeviceMemory(Owned);
+
+impl DeviceMemory {
+    pub fn allocate(context: &Arc<dyn Context>, len: usize) -> Result<Self> {
+        Owned::new(context, Kind::Memory, |context| context.allocate(len))
+            .map(Self)
+            .map_err(|error| error.within(format_args!("allocating {} on the GPU", bytes(len))))
+    }
+
+    pub fn import(context: &Arc<dyn Context>, handle: &Handle) -> Result<Self> {
+        Owned::new(context, Kind::Import, |context| context.import(handle)).map(Self)
+    }
+}
+
+impl Memory for DeviceMemory {
+    fn address(&self) -> usize {
+        self.0.handle
+    }
+
+    fn place(&self) -> Place {
+        Place::Device
+    }
+
+    fn handle(&self) -> Option<Handle> {
+        // SAFETY: the address is the start of a live allocation.
+        unsafe { self.0.bound().ok()?.export(self.0.handle) }.ok()
+    }
+}
+
+/// The start and the end of each [`PinnedMemory`].
+static PINNED: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+
+/// Whether these addresses lie in one piece of memory that this library has pinned.
+pub(in crate::device) fn is_pinned(addresses: Range<usize>) -> bool {
+    PINNED.lock().range(..=addresses.start).next_back().is_some_and(|(_, &end)| addresses.end <= end)
+}
+
+/// Shareable host memory that is registered with the driver.
+pub(super) struct PinnedMemory {
+    // It drops before the memory does.
+    registration: Option<Owned>,
+    memory: HostMemory,
+}
+
+impl PinnedMemory {
+    pub fn new(context: &Arc<dyn Context>, len: usize) -> Result<Self> {
+        let memory = HostMemory::new(len)?;
+        let address = memory.address();
+        // SAFETY: the range is mapped for as long as it is registered.
+        let register = |context: &dyn Context| unsafe { context.register(address, len) }.map(|()| address);
+        // Memory that cannot be pinned is slower to copy, but it still works.
+        let registration = Owned::new(context, Kind::Registration, register)
+            .inspect_err(|error| log::warn!("{} of host memory stays unpinned: {error}", bytes(len)))
+            .ok();
+        PINNED.lock().extend(registration.as_ref().map(|_| (address, address + len)));
+        Ok(Self { registration, memory })
+    }
+}
+
+impl Memory for PinnedMemory {
+    fn address(&self) -> usize {
+        self.memory.address()
+    }
+
+    fn place(&self) -> Place {
+        if self.registration.is_some() { Place::Pinned } else { Place::Host }
+    }
+
+    fn handle(&self) -> Option<Handle> {
+        self.memory.handle()
+    }
+}
+
+impl Drop for PinnedMemory {
+    fn drop(&mut self) {
+        PINNED.lock().remove(&self.address());
+    }
+}
+
+/// Host memory that kernels read their work from.
+pub(super) struct Table {
+    memory: Owned,
+    pub len: usize,
+}
+
+impl Table {
+    pub fn new(context: &Arc<dyn Context>, len: usize) -> Result<Self> {
+        Ok(Self { memory: Owned::new(context, Kind::Table, |context| context.allocate_table(len))?, len })
+    }
+
+    pub fn address(&self) -> usize {
+        self.memory.handle
+    }
+}

@@ -1,0 +1,93 @@
+//! The GPU back ends: memory, queues and kernels, written once over the calls of a [`Vendor`].
+
+mod cache;
+mod compiler;
+mod cuda;
+#[cfg(feature = "hip")]
+mod hip;
+mod kernels;
+mod memory;
+mod queue;
+mod replay;
+mod vendor;
+
+use std::sync::Arc;
+
+pub(super) use cuda::joules;
+use kernels::{Kernels, Module};
+pub(super) use memory::is_pinned;
+use vendor::{Context, Vendor};
+
+use super::backend::{Driver, Handle, Memory, RawKernel, RawQueue};
+use super::shared::PeerArena;
+use super::{Backend, DeviceInfo};
+use crate::error::{Result, error};
+
+pub(super) fn vendor(backend: Backend) -> Result<&'static dyn Vendor> {
+    match backend {
+        Backend::Cuda => Ok(&cuda::Cuda),
+        #[cfg(feature = "hip")]
+        Backend::Hip => Ok(&hip::Hip),
+        _ => Err(error!(Unavailable, "this build has no HIP back end; build with `--features hip`")),
+    }
+}
+
+/// The first of these ROCm libraries that loads, by the loader's path or from ROCm's own folder.
+pub(crate) fn load_rocm(names: &[&str]) -> Option<libloading::Library> {
+    let folder = format!("{}/lib/", std::env::var("ROCM_PATH").unwrap_or("/opt/rocm".into()));
+    let mut paths = names.iter().flat_map(|name| [name.to_string(), format!("{folder}{name}")]);
+    // SAFETY: they run no harmful code when they are loaded.
+    paths.find_map(|path| unsafe { libloading::Library::new(path) }.ok())
+}
+
+struct Gpu {
+    kernels: Arc<Kernels>,
+    context: Arc<dyn Context>,
+    info: DeviceInfo,
+}
+
+pub(super) fn open(info: &DeviceInfo) -> Result<Box<dyn Driver>> {
+    let vendor = vendor(info.backend)?;
+    vendor.libraries().into_iter().try_for_each(|(_, version)| version.map(drop))?;
+    let context = vendor.context(info.ordinal)?;
+    Ok(Box::new(Gpu { kernels: Kernels::load(&context, info)?.into(), context, info: info.clone() }))
+}
+
+impl Driver for Gpu {
+    fn free_memory(&self) -> Result<usize> {
+        self.bind().and_then(|()| self.context.free_memory())
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(memory::DeviceMemory::allocate(&self.context, bytes)?))
+    }
+
+    fn allocate_host(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(memory::PinnedMemory::new(&self.context, bytes)?))
+    }
+
+    fn import(&self, handle: &Handle, _bytes: usize, _arena: &PeerArena) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(memory::DeviceMemory::import(&self.context, handle)?))
+    }
+
+    fn queue(&self, urgent: bool) -> Result<Box<dyn RawQueue>> {
+        Ok(Box::new(queue::GpuQueue::new(&self.context, &self.kernels, urgent)?))
+    }
+
+    fn bind(&self) -> Result<()> {
+        self.context.bind()
+    }
+
+    fn can_reach(&self, peer: usize) -> Result<bool> {
+        self.bind().and_then(|()| self.context.can_reach(peer))
+    }
+
+    fn reach(&self, peer: usize) -> Result<()> {
+        self.bind().and_then(|()| self.context.reach(peer))
+    }
+
+    fn compile(&self, source: &str, name: &str, options: &[&str]) -> Result<Box<dyn RawKernel>> {
+        let module = Module::compile(&self.context, &self.info, source, options)?;
+        Ok(Box::new((module.function(name)?, module)))
+    }
+}

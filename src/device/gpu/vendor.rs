@@ -1,0 +1,184 @@
+//! What a GPU vendor provides: single calls of its runtime, with no policy of their own.
+
+use std::ffi::{CStr, c_void};
+use std::sync::Arc;
+
+use super::compiler::Compiler;
+use crate::device::backend::{Handle, LocalGemm};
+use crate::device::region::{Copy, Region};
+use crate::device::{DeviceInfo, Launch};
+use crate::error::Result;
+
+pub(in crate::device) trait Vendor: Sync {
+    /// The GPUs that the runtime shows, of which there is at least one.
+    fn list(&self) -> Result<Vec<DeviceInfo>>;
+
+    fn context(&self, ordinal: usize) -> Result<Arc<dyn Context>>;
+
+    /// The name and the version of the runtime and of the BLAS, or why each is missing.
+    fn libraries(&self) -> [(&'static str, Result<String>); 2];
+
+    /// Its name, and the compiler or why that is missing.
+    fn compiler(&self) -> (&'static str, Result<&'static Compiler>);
+}
+
+/// What a handle stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::device) enum Kind {
+    Memory,
+    Import,
+    Registration,
+    Table,
+    Stream,
+    Event,
+    Module,
+}
+
+/// One GPU. Handles and addresses are integers. Every call but `bind` needs it to be current on the thread.
+///
+/// # Safety
+/// The unsafe methods need live handles of this GPU, and memory that stays valid until their work has run.
+pub(in crate::device) trait Context: Send + Sync {
+    fn bind(&self) -> Result<()>;
+
+    fn free_memory(&self) -> Result<usize>;
+
+    fn can_reach(&self, peer: usize) -> Result<bool>;
+
+    /// Lets this GPU use the memory of the one numbered `peer`, if it cannot yet.
+    fn reach(&self, peer: usize) -> Result<()>;
+
+    fn allocate(&self, len: usize) -> Result<usize>;
+
+    /// Host memory that has one address for host and kernels, and that neither caches from the other.
+    fn allocate_table(&self, len: usize) -> Result<usize>;
+
+    /// Pins host memory for all GPUs.
+    unsafe fn register(&self, address: usize, len: usize) -> Result<()>;
+
+    /// The address by which kernels know registered memory.
+    fn seen_from_kernels(&self, address: usize) -> Result<usize>;
+
+    unsafe fn export(&self, address: usize) -> Result<Handle>;
+
+    fn import(&self, handle: &Handle) -> Result<usize>;
+
+    fn stream(&self, is_urgent: bool) -> Result<usize>;
+
+    fn event(&self) -> Result<usize>;
+
+    unsafe fn module(&self, code: &[u8]) -> Result<usize>;
+
+    unsafe fn function(&self, module: usize, name: &CStr) -> Result<usize>;
+
+    unsafe fn destroy(&self, kind: Kind, handle: usize) -> Result<()>;
+
+    /// Pageable memory has been read when it returns.
+    unsafe fn copy(&self, stream: usize, from: usize, to: usize, len: usize) -> Result<()>;
+
+    unsafe fn copy_rows(&self, stream: usize, copy: &Copy<'_>) -> Result<()>;
+
+    unsafe fn zero(&self, stream: usize, region: Region<'_>) -> Result<()>;
+
+    /// `arguments` point at values of the kernel's parameter types.
+    unsafe fn launch(
+        &self,
+        stream: usize,
+        function: usize,
+        launch: &Launch,
+        arguments: &mut [*const c_void],
+    ) -> Result<()>;
+
+    unsafe fn record(&self, stream: usize, event: usize) -> Result<()>;
+
+    unsafe fn wait(&self, stream: usize, event: usize) -> Result<()>;
+
+    /// Whether the work of a stream, or that before an event, has run. With `blocks` it waits for that.
+    unsafe fn has_run(&self, kind: Kind, handle: usize, blocks: bool) -> Result<bool>;
+
+    /// The stream must outlive the result.
+    unsafe fn blas(&self, stream: usize) -> Result<Box<dyn Blas>>;
+}
+
+/// A BLAS handle on one stream, in which f32 is true f32. Its GPU must be current, also when it is dropped.
+pub(in crate::device) trait Blas: Send {
+    /// # Safety
+    /// As for [`RawQueue::gemm`](crate::device::backend::RawQueue::gemm).
+    unsafe fn gemm(&self, gemm: &LocalGemm<'_>) -> Result<()>;
+}
+
+/// A handle that is destroyed on drop.
+pub(super) struct Owned {
+    pub handle: usize,
+    kind: Kind,
+    pub context: Arc<dyn Context>,
+}
+
+impl Owned {
+    pub fn new(
+        context: &Arc<dyn Context>,
+        kind: Kind,
+        make: impl FnOnce(&dyn Context) -> Result<usize>,
+    ) -> Result<Self> {
+        context.bind()?;
+        make(&**context).map(|handle| Self { handle, kind, context: context.clone() })
+    }
+
+    /// Its GPU, made current.
+    pub fn bound(&self) -> Result<&dyn Context> {
+        self.context.bind().map(|()| &*self.context)
+    }
+
+    /// See [`Context::has_run`].
+    pub fn has_run(&self, blocks: bool) -> Result<bool> {
+        // SAFETY: the handle is alive.
+        unsafe { self.bound()?.has_run(self.kind, self.handle, blocks) }
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: this undoes the call that made the handle. After a fatal error nothing is left to destroy.
+        if let Err(error) =
+            self.bound().and_then(|context| unsafe { context.destroy(self.kind, self.handle) })
+        {
+            log::debug!("{error}");
+        }
+    }
+}
+
+/// A GEMM as a column-major BLAS takes it. That sees each matrix transposed, and so computes C' = op(B)' op(A)'.
+pub(super) struct ColumnMajor {
+    /// Each counts the variants of [`Op`](crate::Op).
+    pub ops: [usize; 2],
+    pub sizes: [usize; 3],
+    /// Of the three matrices: the address and the leading dimension.
+    pub matrices: [[usize; 2]; 3],
+    /// Alpha and beta, in the product's type. Complex types are aligned to their whole size.
+    pub factors: [u128; 2],
+}
+
+impl ColumnMajor {
+    pub fn of(gemm: &LocalGemm<'_>) -> Self {
+        use crate::element::{Scalar, with_scalar};
+        let ([m, n, k], size, mut factors) = (gemm.dimensions(), gemm.scalar.size(), [0; 2]);
+        for (factor, value) in factors.iter_mut().zip([gemm.alpha, gemm.beta]) {
+            with_scalar!(gemm.scalar, T => bytemuck::bytes_of_mut(factor)[..size].copy_from_slice(bytemuck::bytes_of(&T::narrow(value))));
+        }
+        let matrices = [gemm.b.0, gemm.a.0, gemm.c]
+            .map(|region| [region.address, region.pitch.max(region.width) / size]);
+        Self { ops: [gemm.b.1 as usize, gemm.a.1 as usize], sizes: [n, m, k], matrices, factors }
+    }
+}
+
+/// The value that `call` writes through its argument.
+pub(super) fn filled<T: bytemuck::Zeroable>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
+    let mut value = T::zeroed();
+    call(&raw mut value).map(|()| value)
+}
+
+/// The text that `call` writes into a buffer of the given length.
+pub(super) fn written(call: impl FnOnce(*mut std::ffi::c_char, i32) -> Result<()>) -> Result<String> {
+    let text = filled::<[u8; 256]>(|text| call(text.cast(), 255))?;
+    Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into())
+}
