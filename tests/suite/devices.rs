@@ -115,7 +115,7 @@ fn any_view_is_scattered_and_gathered_as_its_distribution_says() {
         for round in 0..120 {
             let (rows, cols) = (
                 rng.random_range(0..[8, 400][usize::from(round > 20)]),
-                [0, 1, 1, 3, 7, 150][rng.random_range(0..6)],
+                [0, 1, 1, 3, 7, 301][rng.random_range(0..6)],
             );
             let (distribution, owners) = any_distribution(&mut rng, devices.len(), rows);
             let (distributor, form) =
@@ -239,10 +239,10 @@ fn the_users_kernels_run_on_buffers_and_an_error_shows_the_log() {
     const SOURCE: &str = r#"
         struct Line { double slope, offset, unused; };
         extern "C" __global__ void reversed(double* out, const double* in, Line line, int len) {
-            extern __shared__ double all[];
-            if (threadIdx.x < len) all[threadIdx.x] = in[threadIdx.x];
+            extern __shared__ double kept[];
+            if (threadIdx.x < len) kept[threadIdx.x] = in[threadIdx.x];
             __syncthreads();
-            if (threadIdx.x < len) out[threadIdx.x] = line.slope * all[len - 1 - threadIdx.x] + line.offset + MORE;
+            if (threadIdx.x < len) out[threadIdx.x] = line.slope * kept[len - 1 - threadIdx.x] + line.offset + MORE;
         }"#;
     for backend in backends() {
         let devices = Devices::open(backend, &[0, 0]).unwrap();
