@@ -1,0 +1,21 @@
+#!/bin/bash
+# A rank for each NVIDIA GPU. Slurm deals them out, and every rank sees only its own, as device 0.
+# Where cgroups enforce that, ranks may be unable to map each other's memory: see docs/clusters.md.
+#
+#     sbatch [sbatch's options] jobs/nvidia-per-task.sbatch [JOB.toml [rankweave run's options]]
+#
+# RANKWEAVE names the command, PROFILE the profile, and SLURM_MPI_TYPE how srun starts your MPI:
+# pmix for Open MPI, pmi2 for MPICH. Paths start at the folder that you submit from.
+
+#SBATCH --job-name=rankweave
+#SBATCH --time=00:10:00
+#SBATCH --ntasks=4
+#SBATCH --cpus-per-task=4
+#SBATCH --gpus-per-task=1
+
+set -eu
+if [ $# -eq 0 ]; then set -- jobs/summa_2x2.toml; fi
+
+# Some versions of srun do not inherit --cpus-per-task.
+srun --mpi="${SLURM_MPI_TYPE:-pmix}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
+    "${RANKWEAVE:-target/release/rankweave}" run --profile "${PROFILE:-configs/nvidia-cluster.toml}" "$@"
