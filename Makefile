@@ -1,20 +1,26 @@
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 JOB_TESTS := RANKWEAVE=$(TARGET)/debug/rankweave scripts/job-tests
 
-.PHONY: build run test test-slow test-cuda test-hip
+PREFIX ?= /usr/local
+
+.PHONY: build install run test test-slow test-cuda test-hip
 
 build:
 	@scripts/install-packages build
-	cargo build --locked --release
+	cargo build --locked --release $(FEATURES:%=--features %)
+
+install: build
+	scripts/install $(TARGET)/release "$(DESTDIR)$(PREFIX)"
 
 run: build
 	@mkdir -p out
 	scripts/local-mpirun -n 4 $(TARGET)/release/rankweave run jobs/summa_2x2.toml --output out/summa_2x2.h5
 
-# `cargo test` also builds the command that the job tests run, with the strict test device in it.
+# The command and the libraries that the job tests use have the strict test device in them.
 test:
 	@scripts/install-packages test
 	cargo test --locked
+	cargo build --locked --features rankweave/testing
 	$(JOB_TESTS)
 
 # Sizes past 32 bits. They need 12 GB of memory and 5 GB of disk.
@@ -27,4 +33,4 @@ test-slow:
 test-cuda test-hip: test-%:
 	@scripts/install-packages test
 	scripts/pack-gpu-suite $(TARGET)/gpu-suite $(filter hip,$*)
-	RANKWEAVE_TEST_BACKENDS=$* $(TARGET)/gpu-suite/scripts/gpu-suite library jobs bench
+	RANKWEAVE_TEST_BACKENDS=$* $(TARGET)/gpu-suite/scripts/gpu-suite library jobs embed bench

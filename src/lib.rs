@@ -58,6 +58,7 @@ pub use gemm::{Gemm, GemmSchedule, Operand, Pipeline, Strategy, Transfer};
 pub use group::{
     Connection, Custom, Flight, Group, Pending, Registration, RemoteMemory, Status, thread_group,
 };
+pub use io::Hdf5;
 pub use job::{Forecast, Job, Overrides, Run, StepForecast, StepReport};
 pub use layout::{Grid, Layout};
 pub use matrix::{DistMatrix, DistView, DistViewMut};
@@ -68,5 +69,5 @@ pub use {half, mpi, ndarray, num_complex};
 
 /// Compiles the manual's examples.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/plans.md"), include_str!("../docs/gemm.md"), include_str!("../docs/multi-device.md"))]
+#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/plans.md"), include_str!("../docs/gemm.md"), include_str!("../docs/embedding.md"), include_str!("../docs/multi-device.md"))]
 struct Manual;

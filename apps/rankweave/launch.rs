@@ -36,11 +36,19 @@ pub fn complain(message: impl Display) {
     let _ = std::io::stderr().write_all(format!("rankweave: {message}\n").as_bytes());
 }
 
+/// This process's rank, as its launcher gives it.
+fn launched_as() -> Option<usize> {
+    let within_step = std::env::var_os("SLURM_STEP_NUM_TASKS").map(|_| "SLURM_PROCID");
+    ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"]
+        .into_iter()
+        .chain(within_step)
+        .find_map(|name| std::env::var(name).ok()?.parse().ok())
+}
+
 /// Does work that needs no MPI. Under a launcher, rank 0 does it for all.
 pub fn once(work: impl FnOnce() -> u8) -> u8 {
-    let launched =
-        ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"].iter().any(|name| std::env::var_os(name).is_some());
-    match launched.then(|| Runtime::start(&Options::default().backend(Backend::Cpu))) {
+    match launched_as().map(|_| Runtime::start(&Options::default().backend(Backend::Cpu))) {
+        Some(Err(_)) if launched_as() != Some(0) => DONE,
         Some(Ok(runtime)) if runtime.rank() != 0 => DONE,
         _running => work(),
     }
@@ -95,8 +103,13 @@ pub fn launch<T>(
     let runtime = match Runtime::start(request.as_ref().map_or(&modest, |(options, _)| options)) {
         Ok(runtime) => runtime,
         Err(failure) => {
-            complain(failure);
-            return FAILED;
+            // The ranks could not meet. The first speaks for all, before the launcher can end it for another's exit.
+            if launched_as().is_some_and(|rank| rank > 0) && failure.kind() == ErrorKind::Invalid {
+                std::thread::sleep(Duration::from_secs(1));
+            } else {
+                complain(&failure);
+            }
+            return Failure::from(failure).status;
         }
     };
     let rank = *RANK.get_or_init(|| runtime.rank());

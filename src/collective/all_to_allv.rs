@@ -214,6 +214,19 @@ impl Comm {
         ))
     }
 
+    /// As [`all_to_allv_in_place`](Self::all_to_allv_in_place), by a plan as in [`all_to_allv_with`](Self::all_to_allv_with).
+    pub fn all_to_allv_in_place_with<'a, T: Element>(
+        &self,
+        plan: &Plan,
+        data: impl Into<ViewMut<'a, T>>,
+        send_parts: impl Into<Parts>,
+        recv_parts: impl Into<Parts>,
+    ) -> Result<()> {
+        let data = data.into().region();
+        let sides = [Side::of::<T>(data, send_parts), Side::of::<T>(data, recv_parts)];
+        progress::block_on(in_place(self, self.next_key(), Some(plan), sides))
+    }
+
     /// As [`all_to_allv`](Self::all_to_allv) where the receivers do not know the sizes. What
     /// arrives is put in new device memory.
     pub fn all_to_allv_discover<'a, T: Element>(

@@ -11,7 +11,7 @@ use super::topology::{IpcObstacles, RankInfo, Topology};
 use super::{Options, cores};
 use crate::device::{Allocation, Device, Space, Turns};
 use crate::error::{Error, Result, error};
-use crate::transport::mpi::MpiComm;
+use crate::transport::mpi::{MpiComm, launcher};
 use crate::transport::nccl::{self, Nccl, NcclComm, UniqueId};
 use crate::transport::{Engine, Ipc, Setup, Transport, progress};
 
@@ -40,6 +40,10 @@ pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Top
 
     let host = mpi.split_by_node()?;
     let share = cores::share(&host.all_gather(&cores::allowed())?, host.rank(), cores::usable());
+    // The ranks of other communicators need cores too.
+    let share = launcher::local_size()
+        .filter(|&all| all > host.size())
+        .map_or(share, |all| share.min(cores::online() as f64 / all as f64));
     if share < 1.0 {
         progress::set_oversubscribed();
     }

@@ -14,6 +14,12 @@ pub(super) fn usable() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+/// All of the node's.
+pub(super) fn online() -> usize {
+    let list = std::fs::read_to_string("/sys/devices/system/cpu/online").ok();
+    list.and_then(|list| parse_list(&list)).map_or_else(usable, |cores| cores.len())
+}
+
 fn parse_list(list: &str) -> Option<Vec<usize>> {
     let mut cores = Vec::new();
     for range in list.trim().split(',') {

@@ -127,8 +127,8 @@ impl Comm {
     }
 
     /// The share of a GEMM for each of them.
-    pub(crate) fn device_shares(&self) -> &[f64] {
-        &self.0.family.outfit.shares
+    pub(crate) fn device_shares(&self, scalar: crate::ScalarType) -> &[f64] {
+        &self.0.family.outfit.shares[usize::from(scalar.is_double())]
     }
 
     /// What the bootstrap found. After a split it still describes the first communicator, whose

@@ -9,7 +9,7 @@ use super::{Comm, LibraryInfo, Options};
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::multi_device::Devices;
-use crate::transport::mpi::{Library, MpiComm, launcher_local_rank};
+use crate::transport::mpi::{Library, MpiComm, launcher};
 use crate::transport::nccl;
 
 /// Keeps MPI running.
@@ -25,7 +25,7 @@ impl Runtime {
     pub fn start(options: &Options) -> Result<Self> {
         // A GPU-aware MPI binds to the GPU that is current when it starts.
         let select_gpu = || {
-            let local_rank = launcher_local_rank()?;
+            let local_rank = launcher::local_rank()?;
             let visible = Device::list(options.backend).ok()?;
             let listed = options
                 .devices
@@ -98,6 +98,15 @@ impl Comm {
     pub fn adopt(comm: &impl Communicator, options: &Options) -> Result<Self> {
         // SAFETY: the borrow keeps the communicator alive.
         unsafe { Self::adopt_raw(comm.as_raw(), options) }
+    }
+
+    /// As [`agree`](Self::agree) over the ranks of a raw communicator, for what can fail before it is adopted.
+    ///
+    /// # Safety
+    /// As for [`adopt_raw`](Self::adopt_raw).
+    pub unsafe fn agree_raw<T>(comm: mpi::ffi::MPI_Comm, outcome: Result<T>) -> Result<T> {
+        // SAFETY: passed on to the caller.
+        super::bootstrap::agree(&unsafe { MpiComm::duplicate_raw(&Library::start(|| None)?, comm) }?, outcome)
     }
 
     /// As [`adopt`](Self::adopt), for a raw handle.

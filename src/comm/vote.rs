@@ -21,6 +21,8 @@ pub(crate) struct Ballot {
     pub least: u64,
     /// Afterwards, each is the greatest of all ranks'.
     pub most: [usize; 2],
+    /// Afterwards, the bits that any rank has set.
+    pub any: u16,
     /// By rank: for it beforehand, and from it afterwards. In order of rank afterwards.
     pub parcels: Vec<(usize, Vec<u8>)>,
     /// For every rank. Afterwards these are among the parcels.
@@ -29,7 +31,7 @@ pub(crate) struct Ballot {
 
 impl Default for Ballot {
     fn default() -> Self {
-        Self { least: u64::MAX, most: [0; 2], parcels: Vec::new(), notice: None }
+        Self { least: u64::MAX, most: [0; 2], any: 0, parcels: Vec::new(), notice: None }
     }
 }
 
@@ -42,6 +44,7 @@ struct Knowledge {
     any_healthy: bool,
     least: u64,
     most: [usize; 2],
+    any: u16,
     notices: std::collections::BTreeMap<usize, Vec<u8>>,
 }
 
@@ -65,6 +68,7 @@ impl Knowledge {
         self.any_healthy |= other.any_healthy;
         self.least = self.least.min(other.least);
         self.most = [0, 1].map(|index| self.most[index].max(other.most[index]));
+        self.any |= other.any;
         self.notices.extend(other.notices);
     }
 
@@ -114,6 +118,7 @@ impl Circle {
             fault,
             least: ballot.least,
             most: ballot.most,
+            any: ballot.any,
             notices: ballot.notice.map(|notice| (me, notice)).into_iter().collect(),
         };
         let mut parcels: Vec<_> =
@@ -133,7 +138,7 @@ impl Circle {
         let mut parcels: Vec<_> =
             parcels.into_iter().map(|parcel| (parcel.from, parcel.bytes)).chain(known.notices).collect();
         parcels.sort_by_key(|(from, _)| *from);
-        Ok(Ballot { least: known.least, most: known.most, parcels, notice: None })
+        Ok(Ballot { least: known.least, most: known.most, any: known.any, parcels, notice: None })
     }
 }
 

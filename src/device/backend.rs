@@ -10,7 +10,7 @@ use super::Launch;
 use super::region::{Copy, Place, Region};
 use super::shared::PeerArena;
 use crate::element::{Fold, Op, ScalarType};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 
 /// What a peer on the same node needs to map an allocation.
 pub(crate) type Handle = [u64; 8];
@@ -33,6 +33,20 @@ pub(crate) trait Driver: Send + Sync {
     /// Makes the device current on this thread, for libraries that are handed its pointers.
     fn bind(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Whether an address, which this library did not allocate, is in its memory. That of another GPU is an error.
+    fn holds(&self, _address: usize) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// A queue on the program's own stream.
+    ///
+    /// # Safety
+    /// The stream must be of this device, and outlive the queue.
+    unsafe fn adopt_queue(&self, stream: usize) -> Result<Box<dyn RawQueue>> {
+        ensure!(stream == 0, "only a GPU has streams of the program's own");
+        self.queue(false)
     }
 
     /// Whether it can be given access to the memory of the other device that has this number.

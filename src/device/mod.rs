@@ -180,9 +180,15 @@ impl Device {
         })))
     }
 
-    /// Keeps a GPU current on this thread while the result lives.
-    pub(crate) fn preselect(info: &DeviceInfo) -> Option<impl Send + Sync + use<>> {
-        gpu::vendor(info.backend).and_then(|vendor| vendor.context(info.ordinal)).ok()
+    /// Makes a GPU current on this thread. The result keeps it open, and makes it current again.
+    pub(crate) fn preselect(info: &DeviceInfo) -> Option<impl Fn() + Send + Sync + use<>> {
+        let context = gpu::vendor(info.backend).and_then(|vendor| vendor.context(info.ordinal)).ok()?;
+        Some(move || drop(context.bind()))
+    }
+
+    /// The number of the GPU that the program has made current on this thread.
+    pub(crate) fn current(backend: Backend) -> Option<usize> {
+        gpu::vendor(backend).ok()?.current()
     }
 
     /// The names and versions of a GPU back end's libraries, or why each is missing.

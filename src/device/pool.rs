@@ -3,11 +3,13 @@
 //! Reuse matters for more than the cost of allocating: freeing GPU memory stalls the whole device,
 //! pinning host memory is slow, and a peer that has mapped a block need not map it again.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Device;
@@ -42,7 +44,27 @@ pub(crate) struct Export {
     pub handle: Handle,
 }
 
+/// For the start of each block's memory: its end, and the address of the block, which is boxed.
+static BLOCKS: Mutex<BTreeMap<usize, [usize; 2]>> = Mutex::new(BTreeMap::new());
+
 impl Block {
+    /// The block that has this address, and all its memory.
+    ///
+    /// # Safety
+    /// If there is one, it must live for `'a`.
+    pub(super) unsafe fn around<'a>(address: usize) -> Option<(&'a Self, Region<'a>)> {
+        let [_, block] = BLOCKS
+            .lock()
+            .range(..=address)
+            .next_back()
+            .map(|(_, entry)| *entry)
+            .filter(|[end, _]| address < *end)?;
+        // SAFETY: passed on to the caller.
+        let block = unsafe { &*(block as *const Self) };
+        // SAFETY: this is all of it.
+        Some((block, unsafe { Region::within(&*block.memory, 0, [1, block.len, block.len]) }))
+    }
+
     pub fn export(&self) -> Option<&Export> {
         let describe = || {
             let (address, handle) = (self.memory.address(), self.memory.handle()?);
@@ -75,6 +97,7 @@ pub(crate) fn freed_blocks() -> u64 {
 
 impl Drop for Block {
     fn drop(&mut self) {
+        BLOCKS.lock().remove(&self.memory.address());
         self.alive = Arc::default();
         FREED_BLOCKS.fetch_add(1, Ordering::Release);
     }
@@ -188,7 +211,8 @@ impl Allocation {
                     }
                     outcome => outcome,
                 }?;
-                Box::new(Block {
+                let (start, end) = (memory.address(), memory.address() + padded);
+                let block = Box::new(Block {
                     id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
                     len: padded,
                     memory,
@@ -196,7 +220,9 @@ impl Allocation {
                     export: OnceLock::new(),
                     abandoned: AtomicBool::new(false),
                     alive: Arc::new(()),
-                })
+                });
+                BLOCKS.lock().insert(start, [end, &raw const *block as usize]);
+                block
             }
         };
         pool.in_use += block.len;

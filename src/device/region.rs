@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::backend::Memory;
 use super::pool::Block;
+use crate::error::{Result, ensure};
 
 /// Who can address a piece of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,14 +41,29 @@ impl<'a> Region<'a> {
         Self { address, rows, width, pitch, place, block: None, origin: 0 }
     }
 
-    /// Host memory, which is pinned if it lies in a buffer of this library that is.
+    /// Memory that may lie in an allocation of this library, and is otherwise taken to be the host's.
     ///
     /// # Safety
-    /// The rows must be valid host memory for `'a`.
-    pub unsafe fn on_host(address: usize, geometry @ [rows, width, pitch]: [usize; 3]) -> Self {
-        let is_pinned = super::gpu::is_pinned(address..address + rows.saturating_sub(1) * pitch + width);
+    /// The rows must be valid memory for `'a`, unless they run past the end of such an allocation.
+    pub unsafe fn locate(address: usize, geometry @ [rows, width, pitch]: [usize; 3]) -> Result<Self> {
         // SAFETY: passed on to the caller.
-        unsafe { Self::new(address, geometry, if is_pinned { Place::Pinned } else { Place::Host }) }
+        let region = unsafe { Self::new(address, geometry, Place::Host) };
+        // SAFETY: memory that is valid, and not empty, keeps its block alive.
+        let found = (!region.is_empty()).then(|| unsafe { Block::around(address) }).flatten();
+        let Some((block, whole)) = found else { return Ok(region) };
+        let end = address + (rows - 1) * pitch + width;
+        ensure!(
+            end <= whole.address + whole.len(),
+            "the data ends {} bytes past its buffer",
+            end - whole.address - whole.len()
+        );
+        Ok(Self { place: whole.place, origin: whole.address, block: Some(block), ..region })
+    }
+
+    /// This empty region, as if it were in that place.
+    pub fn placed(self, place: Place) -> Self {
+        assert!(self.is_empty());
+        Self { place, block: None, ..self }
     }
 
     /// This host memory, to be treated as if it were not pinned.

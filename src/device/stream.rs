@@ -1,5 +1,6 @@
 //! Streams, the queues that put work on them, and events.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
@@ -29,12 +30,28 @@ enum Kind {
     Ordinary,
     Urgent,
     Host,
+    /// The program's own, which is not kept for another use.
+    Adopted,
 }
 
 impl Device {
     /// A stream of its own for the caller.
     pub fn stream(&self) -> Result<Stream> {
         self.lend_stream(Kind::Ordinary)
+    }
+
+    /// The program's own `cudaStream_t` or `hipStream_t`, so that work queued here runs in order with the program's.
+    /// Null is the default stream. Calls on a [`Comm`](crate::Comm) use streams of their own: [`synchronize`](Stream::synchronize) first.
+    ///
+    /// # Safety
+    /// The stream must be of this device, and outlive the result.
+    pub unsafe fn adopt_stream(&self, stream: *mut c_void) -> Result<Stream> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.driver().adopt_queue(stream as usize) }.map(|raw| self.stream_of(raw, Kind::Adopted))
+    }
+
+    fn stream_of(&self, raw: Box<dyn RawQueue>, kind: Kind) -> Stream {
+        Stream { raw: Some(raw), kind, is_detached: false, launched: Vec::new(), device: self.clone() }
     }
 
     /// A stream for transfers, whose short kernels must not wait behind a long GEMM.
@@ -59,7 +76,7 @@ impl Device {
             (None, Kind::Host) => Box::new(HostQueue::new(&self.0.threads, false, |region| region)),
             (None, _) => self.driver().queue(matches!(kind, Kind::Urgent))?,
         };
-        Ok(Stream { raw: Some(raw), kind, is_detached: false, launched: Vec::new(), device: self.clone() })
+        Ok(self.stream_of(raw, kind))
     }
 
     /// Refuses memory that was allocated for another device.
@@ -142,6 +159,11 @@ impl Stream {
         outcome
     }
 
+    /// Its `cudaStream_t` or `hipStream_t`, for other libraries. It is null on the CPU.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw.as_ref().map_or(0, |raw| raw.handle()) as *mut c_void
+    }
+
     /// The device that it is on.
     pub fn device(&self) -> &Device {
         &self.device
@@ -197,10 +219,6 @@ impl Stream {
     pub(crate) fn seen_from_kernels(&self, region: Region<'_>) -> Result<usize> {
         self.raw.as_ref().map_or(Ok(region.address), |raw| raw.seen_from_kernels(region))
     }
-
-    pub(crate) fn handle(&mut self) -> usize {
-        self.raw().handle()
-    }
 }
 
 impl Drop for Stream {
@@ -209,7 +227,7 @@ impl Drop for Stream {
             // A device that has failed has also stopped, and says so again at its next use.
             let _ = self.synchronize();
         }
-        if let Some(raw) = self.raw.take() {
+        if let Some(raw) = self.raw.take().filter(|_| !matches!(self.kind, Kind::Adopted)) {
             self.device.0.queues.lock()[self.kind as usize].push(raw);
         }
     }

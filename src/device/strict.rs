@@ -40,7 +40,10 @@ fn poisoned(bytes: usize) -> Result<HostMemory> {
 }
 
 fn reveal(region: Region<'_>) -> Region<'_> {
-    assert_eq!(region.address & OPAQUE != 0, region.on_device(), "memory is in the wrong place");
+    assert!(
+        region.is_empty() || (region.address & OPAQUE != 0) == region.on_device(),
+        "memory is in the wrong place"
+    );
     Region { address: region.address & !OPAQUE, ..region }
 }
 
@@ -79,6 +82,10 @@ impl Driver for Strict {
 
     fn queue(&self, _urgent: bool) -> Result<Box<dyn RawQueue>> {
         Ok(Box::new(HostQueue::new(&self.threads, true, reveal)))
+    }
+
+    fn holds(&self, address: usize) -> Result<bool> {
+        Ok(address & OPAQUE != 0)
     }
 
     fn can_reach(&self, peer: usize) -> Result<bool> {

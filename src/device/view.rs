@@ -6,7 +6,7 @@ use std::ops::{Bound, Range, RangeBounds};
 use ndarray::{ArrayView2, ArrayViewMut2};
 
 use super::region::{Place, Region};
-use super::{DeviceBuffer, HostBuffer};
+use super::{Device, DeviceBuffer, HostBuffer};
 use crate::element::Element;
 use crate::error::{Error, Result, ensure};
 
@@ -45,12 +45,68 @@ pub(crate) fn bounded(range: impl RangeBounds<usize>, len: usize) -> Range<usize
     start..end
 }
 
+/// # Safety
+/// As for [`View::from_raw_parts`].
+unsafe fn locate<'a, T>(
+    device: &Device,
+    address: usize,
+    [rows, cols]: [usize; 2],
+    pitch: usize,
+) -> Result<Region<'a>> {
+    let pitch = if rows <= 1 || cols == 0 { cols } else { pitch };
+    ensure!(
+        pitch >= cols,
+        "a pitch or leading dimension of {pitch} is less than the {cols} elements that it spans"
+    );
+    let bytes = rows.max(1).checked_mul(pitch).and_then(|len| len.checked_mul(size_of::<T>()));
+    ensure!(
+        bytes.and_then(|bytes| address.checked_add(bytes)).is_some_and(|end| end <= isize::MAX as usize),
+        "{rows}x{pitch} elements overflow an address"
+    );
+    let geometry = [rows, cols * size_of::<T>(), pitch * size_of::<T>()];
+    let is_empty = rows == 0 || cols == 0;
+    ensure!(is_empty || address != 0, "the pointer is null");
+    ensure!(
+        is_empty || address.is_multiple_of(align_of::<T>()),
+        "the pointer is not aligned to {} bytes",
+        align_of::<T>()
+    );
+    // SAFETY: passed on to the caller.
+    let region = unsafe { Region::locate(if is_empty { 4096 } else { address }, geometry) }?;
+    let is_foreign = region.block.is_none() && !is_empty && device.driver().holds(address)?;
+    Ok(if is_foreign { Region { place: Place::Device, ..region } } else { region })
+}
+
 macro_rules! shaping {
-    ($View:ident) => {
+    ($View:ident, $Pointer:ty) => {
         impl<'a, T: Element> $View<'a, T> {
             pub(crate) fn of(region: Region<'a>) -> Self {
                 const { assert!(size_of::<T>() > 0, "elements need at least one byte") };
                 Self { region, borrow: PhantomData }
+            }
+
+            /// Rows and columns at `start`, with `pitch` elements from one row to the next, in host memory or in that of
+            /// `device`: it finds out which. Memory that lies in a Rankweave buffer keeps its fast routes.
+            ///
+            /// # Safety
+            /// The elements must be in one allocation, and be valid for `'a` as if they were borrowed in this way. Work
+            /// that the program has queued on them must have run, unless they are used only on that same stream.
+            pub unsafe fn from_raw_parts(
+                device: &Device,
+                start: $Pointer,
+                shape: [usize; 2],
+                pitch: usize,
+            ) -> Result<Self> {
+                // SAFETY: passed on to the caller.
+                unsafe { locate::<T>(device, start as usize, shape, pitch) }.map(Self::of)
+            }
+
+            /// The same memory, as if the program had allocated it itself.
+            #[cfg(feature = "testing")]
+            #[doc(hidden)]
+            #[must_use]
+            pub fn foreign(self) -> Self {
+                Self::of(Region { block: None, origin: 0, ..self.region })
             }
 
             pub(crate) fn region(&self) -> Region<'a> {
@@ -107,8 +163,8 @@ macro_rules! shaping {
     };
 }
 
-shaping!(View);
-shaping!(ViewMut);
+shaping!(View, *const T);
+shaping!(ViewMut, *mut T);
 
 impl<'a, T: Element> View<'a, T> {
     /// The elements, if they are in host memory and have no gaps.

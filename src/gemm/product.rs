@@ -10,7 +10,7 @@ use super::{Strategy, Tuning, summa};
 use crate::comm::{Ballot, Comm};
 use crate::device::{Ferry, Place, Space};
 use crate::element::{Op, ScalarType};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, ensure, error};
 use crate::matrix::{OwnedTile, Stored, Tile, redistribute};
 use crate::transport::progress;
 
@@ -65,10 +65,7 @@ impl<'a> Call<'a> {
         is_pipelined: bool,
     ) -> Result<(Self, Problem)> {
         let (comm, [a, b, c]) = (matrices[2].tile.comm, matrices.each_ref().map(Stored::layout));
-        let storage = matrices.each_ref().map(|matrix| {
-            [["rows on the host", "rows on the device"], ["columns on the host", "columns on the device"]]
-                [usize::from(matrix.is_transposed)][usize::from(matrix.tile.region.on_device())]
-        });
+        let storage = matrices.each_ref().map(|matrix| if matrix.is_transposed { "columns" } else { "rows" });
         let Product { scalar, alpha, beta, ops: [op_a, op_b], tuning } = product;
         let call = format!(
             "gemm({scalar}, {alpha} x {op_a:?}({a}) x {op_b:?}({b}) + {beta} x ({c}), {storage:?}, {after:?}, {tuning:?})"
@@ -82,13 +79,43 @@ impl<'a> Call<'a> {
             );
             Ok(sizes)
         });
-        let is_pageable = matrices.iter().any(|matrix| matrix.tile.region.place() == Place::Host);
+        // A tile with no elements may claim to be anywhere, so each rank tells where it has some.
+        let places = matrices.each_ref().map(|matrix| {
+            Some(matrix.tile.region).filter(|region| !region.is_empty()).map(|region| region.place())
+        });
+        let found = |wanted: fn(Place) -> bool| {
+            places
+                .iter()
+                .enumerate()
+                .map(|(index, place)| u8::from(place.is_some_and(wanted)) << index)
+                .sum::<u8>()
+        };
         let ballot = Ballot {
             least: comm.device().available_memory() as u64,
-            most: [is_pageable.into(), 0],
+            most: [places.contains(&Some(Place::Host)).into(), 0],
+            any: u16::from_le_bytes([
+                found(|place| place != Place::Device),
+                found(|place| place == Place::Device),
+            ]),
             ..Ballot::default()
         };
         let ballot = progress::block_on(comm.vote(comm.next_key(), &call, sizes.clone().map(|_| ballot)))?;
+        let [on_host, on_device] = ballot.any.to_le_bytes();
+        for (index, (matrix, name)) in matrices.iter_mut().zip(["A", "B", "C"]).enumerate() {
+            if (on_host & on_device) >> index & 1 == 1 {
+                return Err(error!(
+                    Invalid,
+                    "{name} is in host memory on some ranks, and in device memory on others"
+                )
+                .agreed());
+            } else if places[index].is_none() {
+                matrix.tile.region = matrix.tile.region.placed(if on_device >> index & 1 == 1 {
+                    Place::Device
+                } else {
+                    Place::Host
+                });
+            }
+        }
         let mut sizes = sizes?;
         // A column-major C is the row-major C' = op(B)' op(A)'.
         if matrices[2].is_transposed {

@@ -93,7 +93,12 @@ fn run_loops(comm: &Comm, stages: &[Stage<'_>], buffers: Buffers) -> Result<()> 
     let taken = Allocation::new(comm.device(), Space::Device, buffers.total()).and_then(|memory| {
         Ok((
             memory,
-            Crew::new(comm.devices(), comm.device_shares(), &Vec::from_iter(sums), comm.limits().turn / 8)?,
+            Crew::new(
+                comm.devices(),
+                comm.device_shares(stages[0].product.scalar),
+                &Vec::from_iter(sums),
+                comm.limits().turn / 8,
+            )?,
         ))
     });
     let (memory, crew) = comm.agree_on("gemm", taken)?;

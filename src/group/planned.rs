@@ -43,6 +43,21 @@ impl<'a> Group<'a> {
         pending
     }
 
+    /// Records a [`Comm::all_to_allv_in_place_with`].
+    pub fn all_to_allv_in_place_with<T: Element, B: Writable<'a, T>>(
+        &mut self,
+        comm: &Comm,
+        plan: &Plan,
+        data: B,
+        send_parts: impl Into<Parts>,
+        recv_parts: impl Into<Parts>,
+    ) -> Pending<B::Kept> {
+        let bound = self.plan.replace(plan.clone());
+        let pending = self.all_to_allv_in_place(comm, data, send_parts, recv_parts);
+        self.plan = bound;
+        pending
+    }
+
     /// Records a [`Comm::run_plan`].
     pub fn run_plan<T: Reducible, S: Readable<'a, T>, R: Writable<'a, T>>(
         &mut self,

@@ -97,6 +97,16 @@ impl Overrides {
     }
 }
 
+impl std::str::FromStr for Options {
+    type Err = crate::Error;
+
+    /// The keys of a job's `[runtime]` table, with `;` or new lines between them: `"backend=cpu; timeout=30s"`.
+    fn from_str(text: &str) -> Result<Self> {
+        let entries = text.split([';', '\n']).map(str::trim).filter(|entry| !entry.is_empty());
+        entries.fold(Overrides::default(), |all, entry| all.set(format!("runtime.{entry}"))).options()
+    }
+}
+
 fn amend(mut options: Options, runtime: &Node) -> Result<Options> {
     let table = runtime.table(KEYS)?;
     macro_rules! take {

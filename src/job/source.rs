@@ -31,11 +31,8 @@ pub(super) enum Origin {
     Result(String),
 }
 
-/// A dataset's name with one leading slash, and no empty parts.
 pub(super) fn dataset_name(node: &Node) -> Result<String> {
-    let parts = node.text()?.split('/').filter(|part| !["", "."].contains(part));
-    let name: String = parts.flat_map(|part| ["/", part]).collect();
-    if name.is_empty() { Err(node.expected("a dataset's name such as \"/C\"")) } else { Ok(name) }
+    crate::io::canonical_name(node.text()?).ok_or_else(|| node.expected("a dataset's name such as \"/C\""))
 }
 
 impl Source {

@@ -16,8 +16,8 @@ pub(crate) struct Axis {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Deal {
-    /// Index i goes to process `(skipped + i) / block % procs`.
-    Cyclic { block: usize, skipped: usize },
+    /// Index i goes to process `(skipped + i - lead) / block % procs`, and those below `lead` to the same as `lead`.
+    Cyclic { block: usize, skipped: usize, lead: usize },
     /// Process p has `bounds[p]..bounds[p + 1]`.
     Ranges { bounds: Arc<[usize]> },
 }
@@ -26,7 +26,7 @@ impl Axis {
     pub fn cyclic(len: usize, procs: usize, block: usize) -> Self {
         // One process, or one block, deals the same whatever the block size.
         let block = if procs == 1 { len } else { block.min(len) }.max(1);
-        Self { len, procs, deal: Deal::Cyclic { block, skipped: 0 } }
+        Self { len, procs, deal: Deal::Cyclic { block, skipped: 0, lead: 0 } }
     }
 
     /// One block for each process.
@@ -47,8 +47,27 @@ impl Axis {
 
     /// The same blocks, each with the process that is `by` further on.
     pub fn rotated(&self, by: usize) -> Self {
-        let Deal::Cyclic { block, skipped } = self.deal else { unreachable!("users have only cyclic axes") };
-        Self { deal: Deal::Cyclic { block, skipped: skipped + by * block }, ..*self }
+        let (block, skipped, lead) = self.cycle();
+        Self { deal: Deal::Cyclic { block, skipped: skipped + by * block, lead }, ..*self }
+    }
+
+    /// The same, but with `len` indices in the first block.
+    pub fn with_first(&self, len: usize) -> Self {
+        let ((block, skipped, _), len) = (self.cycle(), len.min(self.len).max(1));
+        let (skipped, lead) =
+            (skipped / block * block + block.saturating_sub(len), len.saturating_sub(block));
+        if self.procs == 1 {
+            self.clone()
+        } else {
+            Self { deal: Deal::Cyclic { block, skipped, lead }, ..*self }
+        }
+    }
+
+    fn cycle(&self) -> (usize, usize, usize) {
+        let Deal::Cyclic { block, skipped, lead } = self.deal else {
+            unreachable!("users have only cyclic axes")
+        };
+        (block, skipped, lead)
     }
 
     /// Shares each process's indices among `parts` new ones. Also returns, for a new process, the old one and which
@@ -70,8 +89,8 @@ impl Axis {
     /// Whether each process has one range, and the ranges are in the order of the processes.
     pub fn is_in_order(&self) -> bool {
         match self.deal {
-            Deal::Cyclic { block, skipped } => {
-                self.procs == 1 || skipped % (block * self.procs) + self.len <= block * self.procs
+            Deal::Cyclic { block, skipped, lead } => {
+                self.procs == 1 || skipped % (block * self.procs) + self.len - lead <= block * self.procs
             }
             Deal::Ranges { .. } => true,
         }
@@ -89,9 +108,9 @@ impl Axis {
     pub fn run_at(&self, index: usize) -> (usize, usize) {
         match &self.deal {
             Deal::Cyclic { .. } if self.procs == 1 => (0, self.len),
-            Deal::Cyclic { block, skipped } => {
-                let number = (skipped + index) / block;
-                (number % self.procs, ((number + 1) * block - skipped).min(self.len))
+            Deal::Cyclic { block, skipped, lead } => {
+                let number = (skipped + index.saturating_sub(*lead)) / block;
+                (number % self.procs, ((number + 1) * block - skipped + lead).min(self.len))
             }
             Deal::Ranges { bounds } => {
                 let next = bounds.partition_point(|&bound| bound <= index);
@@ -103,8 +122,11 @@ impl Axis {
     /// How many indices below `index` belong to `proc`. For its own index, that is the local one.
     pub fn count_below(&self, proc: usize, index: usize) -> usize {
         match &self.deal {
-            Deal::Cyclic { block, skipped } => {
-                self.dealt(*block, proc, skipped + index) - self.dealt(*block, proc, *skipped)
+            &Deal::Cyclic { block, skipped, lead } => {
+                let leading =
+                    if lead > 0 && skipped / block % self.procs == proc { lead.min(index) } else { 0 };
+                leading + self.dealt(block, proc, skipped + index.saturating_sub(lead))
+                    - self.dealt(block, proc, skipped)
             }
             Deal::Ranges { bounds } => index.clamp(bounds[proc], bounds[proc + 1]) - bounds[proc],
         }
@@ -130,9 +152,10 @@ impl Axis {
 
     pub fn global(&self, proc: usize, local: usize) -> usize {
         match &self.deal {
-            Deal::Cyclic { block, skipped } => {
-                let local = local + self.dealt(*block, proc, *skipped);
-                (local / block * self.procs + proc) * block + local % block - skipped
+            &Deal::Cyclic { block, skipped, lead } => {
+                let Some(later) = local.checked_sub(self.count_below(proc, lead)) else { return local };
+                let local = later + self.dealt(block, proc, skipped);
+                (local / block * self.procs + proc) * block + local % block - skipped + lead
             }
             Deal::Ranges { bounds } => bounds[proc] + local,
         }
@@ -159,7 +182,11 @@ impl Axis {
     /// The indices `range`, renumbered from 0, with the owners they have here.
     pub fn slice(&self, range: Range<usize>) -> Self {
         let deal = match &self.deal {
-            Deal::Cyclic { block, skipped } => Deal::Cyclic { block: *block, skipped: skipped + range.start },
+            &Deal::Cyclic { block, skipped, lead } => Deal::Cyclic {
+                block,
+                skipped: skipped + range.start.saturating_sub(lead),
+                lead: lead.saturating_sub(range.start).min(range.len()),
+            },
             Deal::Ranges { bounds } => {
                 let clip = |&bound: &usize| bound.clamp(range.start, range.end) - range.start;
                 Deal::Ranges { bounds: bounds.iter().map(clip).collect() }
@@ -192,8 +219,9 @@ impl Axis {
 impl fmt::Display for Axis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.deal {
-            Deal::Cyclic { block, skipped: 0 } => write!(f, "{block}"),
-            Deal::Cyclic { block, skipped } => write!(f, "({block} from {skipped})"),
+            Deal::Cyclic { block, skipped: 0, lead: 0 } => write!(f, "{block}"),
+            Deal::Cyclic { block, skipped, lead: 0 } => write!(f, "({block} from {skipped})"),
+            Deal::Cyclic { block, skipped, lead } => write!(f, "({block} from {skipped}, after {lead})"),
             Deal::Ranges { bounds } => write!(f, "{bounds:?}"),
         }
     }
@@ -226,9 +254,15 @@ mod tests {
             let len = lengths.iter().sum();
             let cyclic: Vec<_> = (0..len).map(|i| i / block % procs).collect();
             let ranged: Vec<_> = (0..procs).flat_map(|p| vec![p; lengths[p]]).collect();
-            let axes = [Axis::cyclic(len, procs, block), Axis::ranges(&lengths)];
+            let (first, source) = (rng.random_range(1..20), rng.random_range(0..procs));
+            let uneven = (0..len)
+                .map(|i: usize| (source + i.checked_sub(first).map_or(0, |rest| 1 + rest / block)) % procs)
+                .collect();
+            let plain = Axis::cyclic(len, procs, block);
+            let axes = [plain.clone(), Axis::ranges(&lengths), plain.rotated(source).with_first(first)];
             assert_eq!(axes[0].deals_like(&axes[1]), cyclic == ranged);
-            for (axis, owners) in axes.iter().zip([cyclic, ranged]) {
+            for (axis, owners) in axes.iter().zip([cyclic, ranged, uneven]) {
+                assert!(!axis.is_in_order() || owners.is_sorted());
                 assert_matches(axis, &owners);
                 let start = rng.random_range(0..=len);
                 let end = rng.random_range(start..=len);

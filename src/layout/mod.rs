@@ -98,6 +98,12 @@ impl Layout {
         Ok(Self { axes: [0, 1].map(|dim| self.axes[dim].rotated(first[dim])), ..self })
     }
 
+    /// The same, but the first block has so many rows and columns, as the `IMB` and `INB` of PBLAS say.
+    pub fn first_block(self, shape: [usize; 2]) -> Result<Self> {
+        ensure!(!shape.contains(&0), "a block of {}x{} is empty", shape[0], shape[1]);
+        Ok(Self { axes: [0, 1].map(|dim| self.axes[dim].with_first(shape[dim])), ..self })
+    }
+
     /// Whole rows of `width` elements, dealt as `rows` says.
     pub(crate) fn of_rows(rows: Axis, width: usize) -> Self {
         Self::of_axes(rows, Axis::even(width, 1))

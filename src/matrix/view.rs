@@ -8,7 +8,7 @@ use ndarray::{ArrayView2, ArrayViewMut2};
 use super::{DistMatrix, Tile, check_shape, redistribute};
 use crate::comm::{Ballot, Comm};
 use crate::device::{Region, View, ViewMut, bounded};
-use crate::element::Element;
+use crate::element::{Element, ScalarType};
 use crate::error::{Result, ensure, error};
 use crate::layout::Layout;
 use crate::transport::progress;
@@ -24,6 +24,11 @@ impl<'a> Stored<'a> {
     /// Of the matrix that it stands for.
     pub fn layout(&self) -> Layout {
         if self.is_transposed { self.tile.layout.transposed() } else { self.tile.layout.clone() }
+    }
+
+    /// What the ranks have to agree on.
+    pub fn describe(&self, scalar: ScalarType) -> String {
+        format!("{} of {scalar}, {}-major", self.layout(), if self.is_transposed { "column" } else { "row" })
     }
 
     pub fn transposed(self) -> Self {
@@ -83,7 +88,7 @@ pub struct DistViewMut<'a, T> {
 }
 
 macro_rules! borrowing {
-    ($Dist:ident, $View:ident, $Array:ident, $reborrow:ident) => {
+    ($Dist:ident, $View:ident, $Array:ident, $reborrow:ident, $Pointer:ty) => {
         impl<'a, T: Element> $Dist<'a, T> {
             pub(crate) fn of(stored: Stored<'a>) -> Self {
                 Self { layout: stored.layout(), stored, borrow: PhantomData }
@@ -114,6 +119,31 @@ macro_rules! borrowing {
                 Stored::adopt(comm, layout, size_of::<T>(), regions).map(Self::of)
             }
 
+            /// As [`from_tile`](Self::from_tile), for a tile at `start` in host or device memory whose rows are `pitch`
+            /// elements apart. For a column-major tile, `pitch` is its leading dimension.
+            ///
+            /// # Safety
+            /// As for [`View::from_raw_parts`], but only the elements of the [`block`](Self::block) that is used must
+            /// be free of other use.
+            pub unsafe fn from_raw_parts(
+                comm: &'a Comm,
+                layout: &Layout,
+                start: $Pointer,
+                pitch: usize,
+            ) -> Result<Self> {
+                // SAFETY: passed on to the caller.
+                let tile = unsafe {
+                    $View::<'a, T>::from_raw_parts(
+                        comm.device(),
+                        start,
+                        layout.tile_shape(comm.rank()),
+                        pitch,
+                    )
+                };
+                Stored::adopt(comm, layout, size_of::<T>(), tile.map(|tile| [Some(tile.region()), None]))
+                    .map(Self::of)
+            }
+
             /// Which rank holds each element.
             pub fn layout(&self) -> &Layout {
                 &self.layout
@@ -139,8 +169,8 @@ macro_rules! borrowing {
     };
 }
 
-borrowing!(DistView, View, ArrayView2, view);
-borrowing!(DistViewMut, ViewMut, ArrayViewMut2, view_mut);
+borrowing!(DistView, View, ArrayView2, view, *const T);
+borrowing!(DistViewMut, ViewMut, ArrayViewMut2, view_mut, *mut T);
 
 impl<T: Element> DistViewMut<'_, T> {
     /// Borrows this view for a shorter time.
@@ -177,6 +207,12 @@ impl<T: Element> DistViewMut<'_, T> {
             fits,
         )?;
         redistribute(&from.tile, &to.tile, from.is_transposed != to.is_transposed)
+    }
+}
+
+impl<'a, T: Element> From<DistViewMut<'a, T>> for DistView<'a, T> {
+    fn from(view: DistViewMut<'a, T>) -> Self {
+        Self::of(view.stored)
     }
 }
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::{Bridge, Devices};
 use crate::device::{Allocation, Event, LocalGemm, Queue, Region, Space, Stream};
 use crate::element::Op;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 
 /// A helper's GEMMs are at most this deep, so that one runs while the next one's panels arrive.
 const PANEL: usize = 2048;
@@ -18,7 +18,7 @@ const SLOTS: usize = 2;
 /// Dropping it waits for the helpers.
 pub(crate) struct Crew {
     helpers: Vec<Helper>,
-    /// A sum of fewer multiplications is left to the first device.
+    /// See [`is_worthwhile`].
     least: usize,
 }
 
@@ -58,32 +58,34 @@ impl Crew {
         sums: &[([usize; 3], usize)],
         least: usize,
     ) -> Result<Self> {
-        let is_worthwhile = sums.iter().any(|&(sizes, _)| work(sizes) >= least);
         let helper = |index: usize| {
             let (device, share) = (&devices[index], shares[index]);
             let room = device.available_memory().saturating_sub(PADDING);
-            let bytes = sums.iter().map(|&(sizes @ [_, n, _], size)| {
-                let [rows, depth] = part(share, sizes, room / size);
-                (rows * n + SLOTS * depth * (rows + n)) * size
-            });
-            Ok(Helper {
+            let bytes = sums.iter().filter(|&&(sizes, _)| is_worthwhile(share, sizes, least)).map(
+                |&(sizes @ [_, n, _], size)| {
+                    let [rows, depth] = part(share, sizes, room / size);
+                    (rows * n + SLOTS * depth * (rows + n)) * size
+                },
+            );
+            let Some(bytes) = bytes.max().filter(|&bytes| bytes > 0) else { return Ok(None) };
+            let memory = match Allocation::new(device, Space::Device, bytes + PADDING) {
+                // Something else has taken it since the cap was set. The first device can do without.
+                Err(full) if full.kind() == ErrorKind::OutOfMemory => return Ok(None),
+                memory => memory?,
+            };
+            Ok(Some(Helper {
                 inward: Bridge::new(devices, 0, index)?,
                 outward: Bridge::new(devices, index, 0)?,
                 stream: device.stream()?,
-                memory: Allocation::new(
-                    device,
-                    Space::Device,
-                    bytes.max().filter(|&bytes| bytes > 0).map_or(0, |bytes| bytes + PADDING),
-                )?,
+                memory,
                 share,
                 part: [0; 2],
                 slots: (0..SLOTS).map(|slot| (slot, None)).collect(),
                 latest: None,
-            })
+            }))
         };
         let helpers = (1..devices.len())
-            .filter(|_| is_worthwhile)
-            .map(|index| helper(index).map_err(|why| devices.blame(index, why)));
+            .filter_map(|index| helper(index).map_err(|why| devices.blame(index, why)).transpose());
         Ok(Self { helpers: helpers.collect::<Result<_>>()?, least })
     }
 
@@ -104,7 +106,7 @@ impl Crew {
         for helper in &mut self.helpers {
             if ends[0] {
                 let room = helper.memory.len().saturating_sub(PADDING) / size;
-                helper.part = if work([m, n, depth]) >= self.least.max(1) {
+                helper.part = if is_worthwhile(helper.share, [m, n, depth], self.least) {
                     part(helper.share, [m, n, depth], room)
                 } else {
                     [0; 2]
@@ -120,7 +122,8 @@ impl Crew {
                     );
                 }
                 // SAFETY: passed on to the caller.
-                unsafe { helper.add(&narrowed(gemm, rows, 0..k), ends) }?;
+                unsafe { helper.add(&narrowed(gemm, rows, 0..k), ends) }
+                    .map_err(|why| why.within(helper.stream.device().label()))?;
             }
         }
         queue.local_gemm(&narrowed(gemm, 0..own, 0..k))?;
@@ -131,8 +134,12 @@ impl Crew {
     }
 }
 
-fn work(sizes: [usize; 3]) -> usize {
-    sizes.into_iter().fold(1, usize::saturating_mul)
+/// Whether a sum has `least` multiplications, and a helper's share has enough of them for each element that it is
+/// sent or sends back: 1024, if `least` is 2³².
+fn is_worthwhile(share: f64, sizes: [usize; 3], least: usize) -> bool {
+    let [m, n, k] = sizes.map(|len| len as f64);
+    let for_each = 1.0 / (1.0 / (share * m) + 1.0 / n + 1.0 / k);
+    m * n * k >= least.max(1) as f64 && for_each >= (least >> 22) as f64
 }
 
 /// The part of a GEMM with these indices of m and of k.
@@ -181,5 +188,17 @@ impl Helper {
             self.latest = Some(unsafe { self.outward.copy(&[(c, gemm.c)], Some(&queue.record()?)) }?);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn small_and_thin_products_stay_on_one_device() {
+        let is_spread = |sizes| super::is_worthwhile(0.25, sizes, 1 << 32);
+        assert!(is_spread([8192; 3]));
+        assert!(
+            ![[1024; 3], [32, 16384, 8192], [1 << 22, 64, 64], [9000, 9000, 0]].into_iter().any(is_spread)
+        );
     }
 }

@@ -162,9 +162,10 @@ fn rows_of<T: Element>(array: &ArrayRef<T, IxDyn>) -> Option<Region<'_>> {
             .filter(|&pitch| pitch >= width && array.index_axis(Axis(0), 0).is_standard_layout())?,
     };
     // SAFETY: these are exactly the array's elements.
-    Some(unsafe {
-        Region::on_host(array.as_ptr() as usize, [rows, width * size_of::<T>(), pitch * size_of::<T>()])
-    })
+    let located = unsafe {
+        Region::locate(array.as_ptr() as usize, [rows, width * size_of::<T>(), pitch * size_of::<T>()])
+    };
+    Some(located.expect("an array lies within its memory"))
 }
 
 /// A scatter or a gather that is under way.

@@ -1,5 +1,7 @@
 //! Work on all devices at once.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
 use super::Devices;
 use crate::device::Stream;
 use crate::error::{Result, ensure};
@@ -43,11 +45,16 @@ impl Executor {
         let count = self.streams.len();
         let items = Vec::from_iter(items.into_iter().take(count + 1));
         ensure!(items.len() == count, "there must be one item for each of the {count} devices");
-        let outcome = self
-            .devices
-            .each(self.streams.iter_mut().zip(items), |index, (stream, item)| work(index, stream, item));
-        // The caller is likely to drop its buffers on an error.
-        outcome.inspect_err(|_| drop(self.synchronize()))
+        let all = || {
+            self.devices
+                .each(self.streams.iter_mut().zip(items), |index, (stream, item)| work(index, stream, item))
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(all));
+        if !matches!(outcome, Ok(Ok(_))) {
+            // The caller is likely to drop its buffers next.
+            let _ = self.synchronize();
+        }
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Waits for the work of all streams, also if some of it has failed.

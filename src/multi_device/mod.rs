@@ -21,7 +21,7 @@ pub use executor::Executor;
 pub use partition::{Distribution, Partition};
 
 use crate::device::{Backend, Device, DeviceBuffer, DeviceInfo, View, ViewMut};
-use crate::element::{Element, Op};
+use crate::element::{Element, Op, Scalar};
 use crate::error::{Error, Result, bytes, ensure};
 
 /// The devices that a process works on, used like a slice. Clones share them, and it prints as a table.
@@ -52,12 +52,45 @@ impl Devices {
 
     /// Opens every device that [`Device::list`] gives.
     pub fn all(backend: Backend) -> Result<Self> {
-        Self::alone(&Device::list(backend)?)
+        Self::first_that_opens(backend, |backend| Self::alone(&Device::list(backend)?))
+            .map(|(devices, _)| devices)
     }
 
     /// Opens the devices with these numbers in [`Device::list`].
     pub fn open(backend: Backend, ordinals: &[usize]) -> Result<Self> {
-        Self::alone(&Self::pick(&Device::list(backend)?, ordinals)?)
+        Self::first_that_opens(backend, |backend| {
+            Self::alone(&Self::pick(&Device::list(backend)?, ordinals)?)
+        })
+        .map(|(devices, _)| devices)
+    }
+
+    /// Also returns why [`Backend::Auto`] fell back to the CPU, if it did.
+    pub(crate) fn first_that_opens(
+        backend: Backend,
+        open: impl Fn(Backend) -> Result<Self>,
+    ) -> Result<(Self, Option<String>)> {
+        if backend != Backend::Auto {
+            return Ok((
+                open(backend)
+                    .map_err(|why| why.within(format_args!("backend = \"{backend}\" cannot be used")))?,
+                None,
+            ));
+        }
+        let mut obstacles = Vec::new();
+        for &backend in Backend::GPUS {
+            match open(backend) {
+                Ok(devices) => return Ok((devices, None)),
+                // There are GPUs, and the list of them is wrong.
+                Err(why) if why.kind() == crate::ErrorKind::Invalid => return Err(why),
+                Err(why) => obstacles.push(why.to_string()),
+            }
+        }
+        let why = obstacles.join(", and ");
+        Ok((
+            open(Backend::Cpu)
+                .map_err(|failure| failure.hint(&format!("the back end is cpu because {why}")))?,
+            Some(why),
+        ))
     }
 
     pub(crate) fn pick(visible: &[DeviceInfo], ordinals: &[usize]) -> Result<Vec<DeviceInfo>> {
@@ -142,16 +175,21 @@ impl Devices {
 
     /// Each entry's share of their speed together, for [`Distribution::Weighted`]. It times an f64 GEMM on each in turn.
     pub fn measure_weights(&self) -> Result<Vec<f64>> {
+        self.weights_for::<f64>()
+    }
+
+    pub(crate) fn weights_for<T: Scalar>(&self) -> Result<Vec<f64>> {
         let rate = |device: &Device| {
             let side = if device.info().backend.is_gpu() { 2048 } else { 192 };
             let (a, mut c) = (
-                DeviceBuffer::from_slice(device, &vec![1.0 / 3.0; side * side])?,
+                DeviceBuffer::from_slice(device, &vec![T::narrow((1.0 / 3.0).into()); side * side])?,
                 DeviceBuffer::zeros(device, side * side)?,
             );
             let (a, mut stream, mut best) = ((a.view().matrix(side, side), Op::N), device.stream()?, 0.0);
             for _ in 0..5 {
                 let started = Instant::now();
-                stream.scope(|queue| queue.gemm(1.0, a, a, 0.0, c.view_mut().matrix(side, side)))?;
+                stream
+                    .scope(|queue| queue.gemm(T::one(), a, a, T::zero(), c.view_mut().matrix(side, side)))?;
                 best = f64::max(best, 1.0 / started.elapsed().as_secs_f64());
             }
             Ok(best)

@@ -76,6 +76,15 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
     return told(cuDeviceGetName(properties->name, sizeof properties->name, device));
 }
 
+hipError_t hipGetDevice(int* device) { return cuCtxGetDevice(device) == CUDA_SUCCESS ? hipSuccess : (*device = 0, hipSuccess); }
+
+hipError_t hipPointerGetAttributes(hipPointerAttribute_t* found, const void* pointer) {
+    CUmemorytype kind = CU_MEMORYTYPE_HOST;
+    const CUresult status = cuPointerGetAttribute(&kind, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address(pointer));
+    found->memoryType = kind == CU_MEMORYTYPE_DEVICE ? hipMemoryTypeDevice : hipMemoryTypeHost;
+    return told(status ? status : cuPointerGetAttribute(&found->device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address(pointer)));
+}
+
 hipError_t hipSetDevice(int device) { return ONLY_IF(context_of(device), cuCtxSetCurrent(context_of(device))); }
 hipError_t hipDeviceGetName(char* name, int len, hipDevice_t device) { return told(cuDeviceGetName(name, len, device)); }
 hipError_t hipDeviceGetPCIBusId(char* id, int len, int device) { return told(cuDeviceGetPCIBusId(id, len, device)); }

@@ -1,4 +1,4 @@
-"""Ranks with several devices, and back ends that are not there."""
+"""Ranks with several devices, and back ends and launchers that do not fit."""
 
 import json
 
@@ -61,6 +61,16 @@ class Devices(JobTest):
         self.assertEqual((info["backend"], "AMD" in info["fallback"]), ("cpu", has_hip))
         found = self.run_job("--set", "runtime.backend=auto", ranks=2, environment=HIDDEN)
         self.assertTrue(np.isfinite(found["C"]).all())
+
+    def test_a_launcher_of_another_mpi_is_explained_once(self):
+        self.write_job(gemm({"random": [4, 4]}, {"random": [4, 4]}))
+        for variables in [("PMI_SIZE", "PMI_RANK"), ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID")]:
+            if "MPICH" in self.info()["libraries"][0]["detail"]:
+                variables = ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
+            first, second = (dict(zip(variables, ["4", rank], strict=True)) for rank in "01")
+            self.assert_refused(["4 separate one-rank jobs", "mpirun"], ranks=None, environment=first)
+            self.assertEqual(self.command("run", "job.toml", status=2, environment=second).stderr, "")
+        self.run_job(ranks=None, environment={**first, "RANKWEAVE_ALLOW_SINGLETONS": "1"})
 
     def test_the_scatter_benchmark_checks_itself(self):
         settings = ["--set", f"runtime.backend={BACKENDS[-1]}", "--set", "runtime.devices=[0,0,0]"]

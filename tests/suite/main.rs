@@ -7,6 +7,7 @@ mod connections;
 mod data;
 mod device;
 mod devices;
+mod embedding;
 mod exchange;
 mod faults;
 mod flights;

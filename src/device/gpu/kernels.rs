@@ -37,12 +37,17 @@ impl Module {
     /// A handle that lives as long as the module.
     pub fn function(&self, name: &str) -> Result<usize> {
         let context = self.loaded.bound()?;
+        let absent =
+            || error!(Invalid, "the source has no `extern \"C\" __global__` function called {name:?}");
         // SAFETY: the module is loaded.
-        let found = CString::new(name)
-            .ok()
-            .and_then(|name| unsafe { context.function(self.loaded.handle, &name) }.ok());
-        found.ok_or_else(|| {
-            error!(Invalid, "the source has no `extern \"C\" __global__` function called {name:?}")
+        let found =
+            unsafe { context.function(self.loaded.handle, &CString::new(name).map_err(|_| absent())?) };
+        found.map_err(|why| {
+            if why.kind() == crate::ErrorKind::OutOfMemory {
+                why
+            } else {
+                error!(Invalid, "{}: {why}", absent())
+            }
         })
     }
 }

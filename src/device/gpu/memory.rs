@@ -1,10 +1,6 @@
 //! Device memory, a peer's device memory, and pinned host memory.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
-
-use parking_lot::Mutex;
 
 use super::vendor::{Context, Kind, Owned};
 use crate::device::backend::{Handle, Memory};
@@ -41,14 +37,6 @@ impl Memory for DeviceMemory {
     }
 }
 
-/// The start and the end of each [`PinnedMemory`].
-static PINNED: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
-
-/// Whether these addresses lie in one piece of memory that this library has pinned.
-pub(in crate::device) fn is_pinned(addresses: Range<usize>) -> bool {
-    PINNED.lock().range(..=addresses.start).next_back().is_some_and(|(_, &end)| addresses.end <= end)
-}
-
 /// Shareable host memory that is registered with the driver.
 pub(super) struct PinnedMemory {
     // It drops before the memory does.
@@ -58,15 +46,22 @@ pub(super) struct PinnedMemory {
 
 impl PinnedMemory {
     pub fn new(context: &Arc<dyn Context>, len: usize) -> Result<Self> {
+        static WARNING: std::sync::Once = std::sync::Once::new();
         let memory = HostMemory::new(len)?;
         let address = memory.address();
         // SAFETY: the range is mapped for as long as it is registered.
         let register = |context: &dyn Context| unsafe { context.register(address, len) }.map(|()| address);
         // Memory that cannot be pinned is slower to copy, but it still works.
         let registration = Owned::new(context, Kind::Registration, register)
-            .inspect_err(|error| log::warn!("{} of host memory stays unpinned: {error}", bytes(len)))
+            .inspect_err(|error| {
+                WARNING.call_once(|| {
+                    log::warn!(
+                        "{} of host memory stays unpinned, and later buffers may too: {error}",
+                        bytes(len)
+                    )
+                })
+            })
             .ok();
-        PINNED.lock().extend(registration.as_ref().map(|_| (address, address + len)));
         Ok(Self { registration, memory })
     }
 }
@@ -82,12 +77,6 @@ impl Memory for PinnedMemory {
 
     fn handle(&self) -> Option<Handle> {
         self.memory.handle()
-    }
-}
-
-impl Drop for PinnedMemory {
-    fn drop(&mut self) {
-        PINNED.lock().remove(&self.address());
     }
 }
 

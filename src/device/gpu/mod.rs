@@ -15,8 +15,7 @@ use std::sync::Arc;
 
 pub(super) use cuda::joules;
 use kernels::{Kernels, Module};
-pub(super) use memory::is_pinned;
-use vendor::{Context, Vendor};
+use vendor::{Context, Kind, Owned, Vendor};
 
 use super::backend::{Driver, Handle, Memory, RawKernel, RawQueue};
 use super::shared::PeerArena;
@@ -71,7 +70,27 @@ impl Driver for Gpu {
     }
 
     fn queue(&self, urgent: bool) -> Result<Box<dyn RawQueue>> {
-        Ok(Box::new(queue::GpuQueue::new(&self.context, &self.kernels, urgent)?))
+        let stream = Owned::new(&self.context, Kind::Stream, |context| context.stream(urgent))?;
+        Ok(Box::new(queue::GpuQueue::new(stream, &self.kernels)))
+    }
+
+    unsafe fn adopt_queue(&self, stream: usize) -> Result<Box<dyn RawQueue>> {
+        Ok(Box::new(queue::GpuQueue::new(
+            Owned::borrowed(&self.context, Kind::Stream, stream),
+            &self.kernels,
+        )))
+    }
+
+    fn holds(&self, address: usize) -> Result<bool> {
+        let (holder, DeviceInfo { backend, ordinal, .. }) =
+            (self.bind().map(|()| self.context.holder(address))?, &self.info);
+        match holder {
+            Some(other) if other != *ordinal => Err(error!(
+                Invalid,
+                "the pointer is to the memory of {backend} {other}, not {backend} {ordinal}"
+            )),
+            holder => Ok(holder.is_some()),
+        }
     }
 
     fn bind(&self) -> Result<()> {

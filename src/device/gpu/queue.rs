@@ -72,16 +72,16 @@ pub(super) struct GpuQueue {
 }
 
 impl GpuQueue {
-    pub fn new(context: &Arc<dyn Context>, kernels: &Arc<Kernels>, urgent: bool) -> Result<Self> {
-        Ok(Self {
+    pub fn new(stream: Owned, kernels: &Arc<Kernels>) -> Self {
+        Self {
             blas: None,
-            stream: Owned::new(context, Kind::Stream, |context| context.stream(urgent))?,
+            stream,
             pieces: Vec::new(),
             tables: VecDeque::new(),
             replay: None,
             looks: None,
             kernels: kernels.clone(),
-        })
+        }
     }
 
     /// # Safety

@@ -13,6 +13,9 @@ pub(in crate::device) trait Vendor: Sync {
     /// The GPUs that the runtime shows, of which there is at least one.
     fn list(&self) -> Result<Vec<DeviceInfo>>;
 
+    /// The GPU that the program has made current on this thread, if it can be told that it has.
+    fn current(&self) -> Option<usize>;
+
     fn context(&self, ordinal: usize) -> Result<Arc<dyn Context>>;
 
     /// The name and the version of the runtime and of the BLAS, or why each is missing.
@@ -47,6 +50,9 @@ pub(in crate::device) trait Context: Send + Sync {
 
     /// Lets this GPU use the memory of the one numbered `peer`, if it cannot yet.
     fn reach(&self, peer: usize) -> Result<()>;
+
+    /// The number of the GPU whose memory this is, unless it is the host's.
+    fn holder(&self, address: usize) -> Option<usize>;
 
     fn allocate(&self, len: usize) -> Result<usize>;
 
@@ -107,10 +113,11 @@ pub(in crate::device) trait Blas: Send {
     unsafe fn gemm(&self, gemm: &LocalGemm<'_>) -> Result<()>;
 }
 
-/// A handle that is destroyed on drop.
+/// A handle that is destroyed on drop, unless it is the program's.
 pub(super) struct Owned {
     pub handle: usize,
     kind: Kind,
+    is_borrowed: bool,
     pub context: Arc<dyn Context>,
 }
 
@@ -121,7 +128,11 @@ impl Owned {
         make: impl FnOnce(&dyn Context) -> Result<usize>,
     ) -> Result<Self> {
         context.bind()?;
-        make(&**context).map(|handle| Self { handle, kind, context: context.clone() })
+        make(&**context).map(|handle| Self { handle, kind, is_borrowed: false, context: context.clone() })
+    }
+
+    pub fn borrowed(context: &Arc<dyn Context>, kind: Kind, handle: usize) -> Self {
+        Self { handle, kind, is_borrowed: true, context: context.clone() }
     }
 
     /// Its GPU, made current.
@@ -139,8 +150,9 @@ impl Owned {
 impl Drop for Owned {
     fn drop(&mut self) {
         // SAFETY: this undoes the call that made the handle. After a fatal error nothing is left to destroy.
-        if let Err(error) =
-            self.bound().and_then(|context| unsafe { context.destroy(self.kind, self.handle) })
+        if !self.is_borrowed
+            && let Err(error) =
+                self.bound().and_then(|context| unsafe { context.destroy(self.kind, self.handle) })
         {
             log::debug!("{error}");
         }

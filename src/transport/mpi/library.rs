@@ -25,26 +25,19 @@ pub(super) fn check(call: &str, status: c_int) -> Result<()> {
     Err(error!(Internal, "{call} failed: {text}"))
 }
 
-/// The rank within the node, as a launcher states it before MPI has started.
-pub(crate) fn launcher_local_rank() -> Option<usize> {
-    ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID", "SLURM_LOCALID"]
-        .iter()
-        .find_map(|name| std::env::var(name).ok()?.parse().ok())
-}
-
 /// A running MPI. If this started it, the last owner's drop stops it.
 pub(crate) struct Library {
     started_here: bool,
     any_thread: bool,
     /// Set when a rank is known to be lost, so that finalising would wait for ever.
     broken: AtomicBool,
-    /// Whatever has to outlive MPI.
-    _companion: Option<Box<dyn Send + Sync>>,
+    /// It outlives MPI, and is called just before that ends.
+    companion: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl Library {
     /// Joins the running MPI, or starts it after calling `prepare`, whose result it keeps.
-    pub fn start(prepare: impl FnOnce() -> Option<Box<dyn Send + Sync>>) -> Result<Arc<Self>> {
+    pub fn start(prepare: impl FnOnce() -> Option<Box<dyn Fn() + Send + Sync>>) -> Result<Arc<Self>> {
         static RUNNING: Mutex<Weak<Library>> = Mutex::new(Weak::new());
 
         let _mpi = Self::lock();
@@ -65,12 +58,14 @@ impl Library {
             call!(MPI_Query_thread(&mut level))?;
             level >= ffi::RSMPI_THREAD_SERIALIZED
         };
-        let library = Arc::new(Self {
-            started_here: initialised == 0,
-            any_thread,
-            broken: false.into(),
-            _companion: companion,
-        });
+        let library =
+            Arc::new(Self { started_here: initialised == 0, any_thread, broken: false.into(), companion });
+        let mut size = 0;
+        // SAFETY: MPI is running.
+        unsafe { call!(MPI_Comm_size(ffi::RSMPI_COMM_WORLD, &mut size)) }?;
+        if library.started_here && size == 1 {
+            super::launcher::check_alone(&library.version())?;
+        }
         *running = Arc::downgrade(&library);
         Ok(library)
     }
@@ -100,6 +95,11 @@ impl Library {
             "only MPI's main thread may communicate: initialise MPI with MPI_THREAD_SERIALIZED or above"
         );
         Ok(())
+    }
+
+    /// Whether a host program started MPI.
+    pub fn is_guest(&self) -> bool {
+        !self.started_here
     }
 
     pub fn mark_broken(&self) {
@@ -151,6 +151,7 @@ impl Drop for Library {
         let others_will_come = !std::thread::panicking() && !self.broken.load(Ordering::Relaxed);
         let _mpi = Self::lock();
         if self.started_here && others_will_come && !Self::has_ended() {
+            self.companion.iter().for_each(|restore| restore());
             // SAFETY: every communicator holds this value, so none is left.
             unsafe { ffi::MPI_Finalize() };
         }

@@ -2,12 +2,13 @@
 
 mod carrier;
 mod comm;
+pub(crate) mod launcher;
 mod library;
 mod native;
 
 pub(super) use carrier::MpiCarrier;
 pub(crate) use comm::{MpiComm, Request};
-pub(crate) use library::{Library, launcher_local_rank};
+pub(crate) use library::Library;
 
 /// Calls MPI, and turns a failure into an error that names the call. Needs [`Library::lock`].
 macro_rules! call {

@@ -140,7 +140,7 @@ impl NcclComm {
         stream: &mut Stream,
         transfers: impl IntoIterator<Item = (Direction, usize, Region<'a>)>,
     ) -> Result<()> {
-        let (api, stream) = (self.api, stream.handle() as RawStream);
+        let (api, stream) = (self.api, stream.as_raw());
         // SAFETY: passed on to the caller. The group is closed whatever happens inside it.
         unsafe {
             api.check("ncclGroupStart", (api.group_start)())?;
@@ -170,7 +170,7 @@ impl NcclComm {
         send: Region<'_>,
         recv: Region<'_>,
     ) -> Result<()> {
-        let (api, comm, stream) = (self.api, self.raw, stream.handle() as RawStream);
+        let (api, comm, stream) = (self.api, self.raw, stream.as_raw());
         let (from, to) = (send.address() as *const c_void, recv.address() as *mut c_void);
         let len = |fold: Fold| recv.len() / fold.size();
         let operand = |fold: Fold| match fold.operand {

@@ -91,6 +91,13 @@ impl Vendor for Cuda {
         all.map_err(|cause| error!(Unavailable, "no usable GPU: {cause}"))
     }
 
+    fn current(&self) -> Option<usize> {
+        driver_version()
+            .and_then(|_| filled(|device| unsafe { cu!(cuCtxGetDevice(device)) }))
+            .ok()
+            .map(|device| device as usize)
+    }
+
     fn context(&self, ordinal: usize) -> Result<Arc<dyn Context>> {
         let context =
             Primary::retain(ordinal).map_err(|cause| error!(Unavailable, "no usable GPU: {cause}"))?;
@@ -154,6 +161,19 @@ impl Context for Primary {
             CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
             status => check("cuCtxEnablePeerAccess", status),
         }
+    }
+
+    fn holder(&self, address: usize) -> Option<usize> {
+        use sys::CUpointer_attribute::{
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        };
+        let ask = |what| {
+            filled::<u32>(|answer| unsafe { cu!(cuPointerGetAttribute(answer.cast(), what, address as u64)) })
+                .ok()
+        };
+        let is_on_device =
+            ask(CU_POINTER_ATTRIBUTE_MEMORY_TYPE)? == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
+        ask(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL).filter(|_| is_on_device).map(|ordinal| ordinal as usize)
     }
 
     fn allocate(&self, len: usize) -> Result<usize> {

@@ -68,6 +68,14 @@ impl Vendor for Hip {
         all.map_err(|cause| error!(Unavailable, "no usable AMD GPU: {cause}"))
     }
 
+    /// HIP says 0 also if the program has chosen none.
+    fn current(&self) -> Option<usize> {
+        filled(|device| unsafe { hip!(hipGetDevice(device)) })
+            .ok()
+            .filter(|&device| device > 0)
+            .map(|device| device as usize)
+    }
+
     fn context(&self, ordinal: usize) -> Result<Arc<dyn Context>> {
         let context = Ordinal(ordinal as i32);
         context.bind().map(|()| Arc::new(context) as _)
@@ -115,6 +123,15 @@ impl Context for Ordinal {
             PEER_ACCESS_ALREADY_ENABLED => Ok(()),
             status => check("hipDeviceEnablePeerAccess", status),
         }
+    }
+
+    fn holder(&self, address: usize) -> Option<usize> {
+        // `hipPointerAttribute_t` has always begun with the kind of memory and the device, but ROCm 6 renumbered the kinds.
+        let found =
+            filled::<[u64; 32]>(|all| unsafe { hip!(hipPointerGetAttributes(all.cast(), address as _)) })
+                .ok()?;
+        let [kind, device]: [u32; 2] = bytemuck::cast(found[0]);
+        (kind == if version().ok()?[0] < 6 { 1 } else { 2 }).then_some(device as usize)
     }
 
     fn allocate(&self, len: usize) -> Result<usize> {
