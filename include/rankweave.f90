@@ -186,11 +186,11 @@ module rankweave
       integer(c_int64_t), intent(out) :: rows, cols
     end function
 
-    integer(c_int) function rankweave_gemm(context, op_a, op_b, alpha, a, b, beta, c) bind(c)
+    ! gfortran 12 passes the wrong byte for some characters by value, so these are integers.
+    integer(c_int) function c_gemm(context, op_a, op_b, alpha, a, b, beta, c) bind(c, name="rankweave_gemm")
       import
-      type(c_ptr), value :: context
-      character(kind=c_char), value :: op_a, op_b
-      type(*), intent(in) :: alpha, beta
+      type(c_ptr), value :: context, alpha, beta
+      integer(c_signed_char), value :: op_a, op_b
       type(rankweave_matrix), intent(in) :: a, b, c
     end function
 
@@ -290,6 +290,38 @@ contains
     character(*), intent(in) :: name
     integer(c_int64_t), intent(in) :: value
     status = c_plan_bind(plan, to_c(name), value)
+  end function
+
+  ! Puts a number into `room` in the given type, and returns its address; or null, which is refused, if that would lose its
+  ! imaginary part.
+  type(c_ptr) function factor(number, type, room)
+    class(*), intent(in) :: number
+    integer(c_int), intent(in) :: type
+    complex(c_double_complex), intent(out), target :: room
+    factor = c_null_ptr
+    select type (number)
+    type is (integer); room = cmplx(number, kind=c_double)
+    type is (real(c_float)); room = cmplx(number, kind=c_double)
+    type is (real(c_double)); room = cmplx(number, kind=c_double)
+    type is (complex(c_float_complex)); room = cmplx(number, kind=c_double)
+    type is (complex(c_double_complex)); room = number
+    class default; return
+    end select
+    if (abs(aimag(room)) > 0 .and. any(type == [RANKWEAVE_F32, RANKWEAVE_F64])) return
+    ! The real part comes first in memory, so a real type needs no case of its own.
+    if (any(type == [RANKWEAVE_F32, RANKWEAVE_C64])) room = transfer([cmplx(room, kind=c_float), (0.0, 0.0)], room)
+    factor = c_loc(room)
+  end function
+
+  ! An op is the first letter of its string. The factors may be integer, real or complex, and are converted.
+  integer(c_int) function rankweave_gemm(context, op_a, op_b, alpha, a, b, beta, c) result(status)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: op_a, op_b
+    class(*), intent(in) :: alpha, beta
+    type(rankweave_matrix), intent(in) :: a, b, c
+    complex(c_double_complex), target :: room(2)
+    status = c_gemm(context, transfer(op_a//" ", 0_c_signed_char), transfer(op_b//" ", 0_c_signed_char), &
+                    factor(alpha, c%type, room(1)), a, b, factor(beta, c%type, room(2)), c)
   end function
 
   integer(c_int) function rankweave_dataset_shape(context, path, dataset, rows, cols) result(status)

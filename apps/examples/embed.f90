@@ -75,7 +75,7 @@ contains
 
   ! C = alpha A^H B, which is then written to a file and read back.
   subroutine multiply()
-    complex(c_double_complex), parameter :: alpha = (2, -1), beta = (0, 0)
+    complex(c_double_complex), parameter :: alpha = (2, -1)
     complex(c_double_complex), allocatable :: whole_a(:, :), whole_b(:, :), expected(:, :)
     complex(c_double_complex), allocatable, target :: a(:, :), b(:, :), c(:, :)
     type(rankweave_matrix) :: of_a, of_b, of_c
@@ -89,7 +89,7 @@ contains
     of_a = described(c_loc(a), k, m)
     of_b = described(c_loc(b), k, n)
     of_c = described(c_loc(c), m, n)
-    call try(rankweave_gemm(context, "C", "N", alpha, of_a, of_b, beta, of_c))
+    call try(rankweave_gemm(context, "Conjugate", "N", alpha, of_a, of_b, 0, of_c))
     call require(all(abs(c - expected) < 1d-9), "the product is wrong")
     call try(rankweave_write(context, path, ["/A     ", "/out/C "], [of_a, of_c]))
     c = 0

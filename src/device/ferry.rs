@@ -71,7 +71,7 @@ impl<'a> Ferry<'a> {
         {
             if let Some(to) = to {
                 let from = buffer.region().shaped(to.rows, to.width);
-                unsafe { host_kernels::copy_on(self.device.threads(), &Copy { from, to }, false) };
+                unsafe { host_kernels::copy_on(self.device.threads(), &Copy { from, to }) };
             }
             spare = Some(buffer);
         }
@@ -81,7 +81,7 @@ impl<'a> Ferry<'a> {
             let buffer = spare.map_or_else(|| Allocation::new(&self.device, Space::Host, self.piece), Ok)?;
             let pinned = buffer.region().shaped(from.rows, from.width);
             if to.on_device() {
-                unsafe { host_kernels::copy_on(self.device.threads(), &Copy { from, to: pinned }, true) };
+                unsafe { host_kernels::copy_on(self.device.threads(), &Copy { from, to: pinned }) };
             }
             let mut copy = if to.on_device() { Copies::one(pinned, to) } else { Copies::one(from, pinned) };
             let copied = unsafe { self.stream.start_copies(&mut copy) }.and_then(|_| self.stream.record());

@@ -45,45 +45,12 @@ pub(super) unsafe fn copy(Copy { from, to }: &Copy<'_>) {
     }
 }
 
-/// As [`copy`], past the caches. An ordinary store first reads the line that it overwrites.
-#[cfg(target_arch = "x86_64")]
-unsafe fn copy_uncached(whole @ Copy { from, to }: &Copy<'_>) {
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-    const LINE: usize = 64;
-    // SAFETY: see the module's contract. The stores are aligned, and fenced before anything else sees them.
-    unsafe {
-        if to.width < 16 * LINE {
-            return copy(whole);
-        }
-        for (from, to, len) in (0..to.rows).map(|index| (row(from, index), row(to, index), to.width)) {
-            let start = to.align_offset(LINE);
-            let end = start + (len - start) / LINE * LINE;
-            to.copy_from_nonoverlapping(from, start);
-            for at in (start..end).step_by(size_of::<__m128i>()) {
-                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
-            }
-            to.add(end).copy_from_nonoverlapping(from.add(end), len - end);
-        }
-        _mm_sfence();
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-use copy as copy_uncached;
-
-/// As [`copy`], shared among `threads`: one core cannot keep up with a GPU's link. `is_needed_soon` says whether
-/// the destination is worth caching.
-pub(super) unsafe fn copy_on(
-    threads: &rayon::ThreadPool,
-    &Copy { from, to }: &Copy<'_>,
-    is_needed_soon: bool,
-) {
+/// As [`copy`], shared among `threads`: one core cannot keep up with a GPU's link.
+pub(super) unsafe fn copy_on(threads: &rayon::ThreadPool, &Copy { from, to }: &Copy<'_>) {
     let parts: Vec<_> = super::slabs([to.rows, to.width], 256 << 10).collect();
-    let part = |[rows, bytes]: &[Range<usize>; 2]| {
-        let part =
-            Copy { from: from.part(rows.clone(), bytes.clone()), to: to.part(rows.clone(), bytes.clone()) };
-        // SAFETY: see the module's contract; the parts do not overlap.
-        unsafe { if is_needed_soon { copy(&part) } else { copy_uncached(&part) } }
+    // SAFETY: see the module's contract; the parts do not overlap.
+    let part = |[rows, bytes]: &[Range<usize>; 2]| unsafe {
+        copy(&Copy { from: from.part(rows.clone(), bytes.clone()), to: to.part(rows.clone(), bytes.clone()) })
     };
     if threads.current_num_threads() == 1 {
         parts.iter().for_each(part)

@@ -229,6 +229,11 @@ impl Device {
         pool.cap - pool.in_use
     }
 
+    /// Frees the device and host memory that it keeps from earlier buffers and products, for reuse.
+    pub fn free_idle_memory(&self) {
+        [Space::Device, Space::Host].into_iter().for_each(|space| self.pool(space).lock().trim(0));
+    }
+
     /// Caps device memory at `cap`, or at a fair share for one of `sharers` ranks. Returns the cap.
     pub(crate) fn cap_memory(&self, cap: Option<usize>, sharers: usize) -> Result<usize> {
         // A tenth is left to the driver and to the vendor libraries' workspaces.

@@ -146,7 +146,7 @@ impl Pool {
         Some(block)
     }
 
-    fn trim(&mut self, bytes: usize) {
+    pub fn trim(&mut self, bytes: usize) {
         while self.idle_bytes > bytes || self.idle.len() > IDLE_BLOCKS {
             self.idle_bytes -= self.idle.remove(0).len;
         }

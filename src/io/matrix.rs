@@ -2,18 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Input, Output, Slot};
+use super::{Input, Names, Output, Slot, canonical_name};
 use crate::comm::Comm;
 use crate::device::Space;
 use crate::element::{Scalar, ScalarType};
 use crate::error::{Error, Result, ensure, error};
 use crate::matrix::{DistView, DistViewMut, OwnedTile, Stored, redistribute};
-
-/// A dataset's name with one leading slash and no empty parts, if it has any part.
-pub(crate) fn canonical_name(name: &str) -> Option<String> {
-    let parts = name.split('/').filter(|part| !["", "."].contains(part));
-    Some(String::from_iter(parts.flat_map(|part| ["/", part]))).filter(|name| !name.is_empty())
-}
 
 fn named(name: &str) -> Result<String> {
     canonical_name(name).ok_or_else(|| error!(Invalid, "{name:?} is not a dataset's name such as \"/C\""))
@@ -103,10 +97,17 @@ impl<'a> Hdf5<'a> {
         let all = Vec::from_iter(
             self.datasets.iter().map(|(name, scalar, stored)| (name, stored.describe(*scalar))),
         );
-        let slots = self.comm.agree_on(
-            &format!("write {all:?}"),
-            self.datasets.iter().map(slot).collect::<Result<Vec<_>>>(),
-        )?;
+        let slots = self.datasets.iter().map(slot).collect::<Result<Vec<_>>>().and_then(|slots| {
+            ensure!(!slots.is_empty(), "there is no dataset to write to {}", self.path.display());
+            let mut names = Names::default();
+            for Slot { name, .. } in &slots {
+                names
+                    .insert(name)
+                    .map_err(|other| error!(Invalid, "the dataset {name} clashes with {other}"))?;
+            }
+            Ok(slots)
+        });
+        let slots = self.comm.agree_on(&format!("write {all:?} to {}", self.path.display()), slots)?;
         let without_force =
             |why: Error| Error::new(why.kind(), why.to_string().replace(", or give --force", "")).agreed();
         let output = Output::create(self.comm, &self.path, Vec::new(), false, "", &Vec::from_iter(&slots));

@@ -4,6 +4,7 @@ mod cell;
 mod errand;
 mod input;
 mod matrix;
+mod names;
 mod output;
 mod raw;
 mod selection;
@@ -14,7 +15,7 @@ pub(crate) use cell::{Cell, Number, convert};
 pub(crate) use errand::{Errand, Leash};
 pub(crate) use input::{Input, Order, files_behind};
 pub use matrix::Hdf5;
-pub(crate) use matrix::canonical_name;
+pub(crate) use names::{Names, canonical_name};
 pub(crate) use output::{Attribute, Output, Slot};
 
 use crate::comm::LibraryInfo;

@@ -138,7 +138,11 @@ impl<'a> Agenda<'a> {
             let step = entry.step.prepare(&setting).map_err(|failure| job.blame(index, failure))?;
             // Files pass through a slab unless they can use the tile itself.
             let own = step.memory();
-            let slab = if target.machine.is_cpu { 0 } else { own.device.min(target.slab) };
+            let slab = if target.machine.is_cpu || step.promises()[0].on_host {
+                0
+            } else {
+                own.device.min(target.slab)
+            };
             let memory = [kept, own, Footprint::of(slab, true)].into_iter().sum();
             target.check(memory).map_err(|failure| job.blame(index, failure))?;
             for promise in step.promises() {

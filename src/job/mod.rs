@@ -167,19 +167,12 @@ impl Entry {
 
 /// Refuses a result that has the name of another, or of a group that holds another.
 fn check_names(steps: &[Entry]) -> Result<()> {
-    let mut names = BTreeSet::new();
+    let mut names = crate::io::Names::default();
     for Entry { place, step, .. } in steps {
         for name in step.results() {
-            let inside = format!("{name}/");
-            let below =
-                names.range(inside.clone()..).next().filter(|other: &&String| other.starts_with(&inside));
-            let above = || inside.match_indices('/').find_map(|(end, _)| names.get(&inside[..end]));
-            if let Some(other) = below.or_else(above) {
-                return Err(
-                    place.error(format_args!("the result {name} clashes with the earlier result {other}"))
-                );
-            }
-            names.insert(name);
+            names.insert(&name).map_err(|other| {
+                place.error(format_args!("the result {name} clashes with the earlier result {other}"))
+            })?;
         }
     }
     Ok(())

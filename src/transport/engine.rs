@@ -1,5 +1,6 @@
 //! The engine's state, its round of progress, and its two ends: failure and closing.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -131,25 +132,35 @@ impl Engine {
 
     /// Waits for all ranks to close, and then for their last messages. False if some never came.
     fn wait_for_all(&self) -> Result<bool> {
+        const LAST_WORDS: Duration = Duration::from_secs(10);
         let mut barrier = {
             let mut state = self.usable_state()?;
             state.say_goodbye();
             state.control.comm().start_barrier()?
         };
+        // A rank that has given up waiting does no more, so each stage needs the deadline.
         let deadline = Instant::now() + self.state().attendance.closing_time(self.setup().timeout);
         let all_closed = progress::wait_for(|| match self.check_usable().and_then(|()| barrier.test()) {
             Ok(false) if Instant::now() < deadline => None,
             outcome => Some(outcome),
         })?;
-        if all_closed {
-            let control = &mut self.state().control;
-            let (expected, mut backoff) =
-                (control.comm().sum_for_me(&control.frames_sent())?, Backoff::default());
-            while !control.drain(expected)? {
-                backoff.pause(Pace::Streaming);
-            }
+        if !all_closed {
+            return Ok(false);
         }
-        Ok(all_closed)
+        let control = &mut self.state().control;
+        let (deadline, mut backoff) =
+            (Instant::now() + LAST_WORDS.min(self.setup().timeout), Backoff::default());
+        let mut words = ManuallyDrop::new([control.frames_sent(), vec![0]].concat());
+        // SAFETY: the words are leaked unless the request completes.
+        let mut summed = unsafe { control.comm().start_sum_for_me(&mut words) }?;
+        while !(summed.test()? && control.drain(words[words.len() - 1])?) {
+            if Instant::now() > deadline {
+                return Ok(false);
+            }
+            backoff.pause(Pace::Streaming);
+        }
+        drop(ManuallyDrop::into_inner(words));
+        Ok(true)
     }
 
     /// Ends this rank's part, once all ranks do. Nothing works afterwards.

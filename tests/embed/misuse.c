@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define OK(call) expect(__LINE__, call, RANKWEAVE_OK, "")
 #define REFUSED(call, words) expect(__LINE__, call, RANKWEAVE_INVALID, words)
@@ -135,7 +136,9 @@ static void matrices(void) {
 
     const rankweave_matrix twice[] = {whole, whole};
     REFUSED(rankweave_write(context, "notes.txt", 1, names, twice), "not a Rankweave output");
-    REFUSED(rankweave_write(context, "out.h5", 2, names, twice), "out.h5");
+    REFUSED(rankweave_write(context, "out.h5", 2, names, twice), "/C clashes with /C");
+    REFUSED(rankweave_write(context, "out.h5", 0, NULL, NULL), "no dataset");
+    REFUSED(rankweave_write(context, rank ? "one.h5" : "other.h5", 1, names, twice), "disagree");
     OK(rankweave_write(context, "out.h5", 1, names, twice));
 }
 
@@ -158,6 +161,11 @@ int main(int argc, char** argv) {
     OK(rankweave_run_job(context, argv[3], "job.h5"));
     OK(rankweave_destroy(context));
     REFUSED(rankweave_destroy(context), "destroyed");
+
+    /* A rank that comes after the others have stopped waiting must not wait for them. */
+    OK(rankweave_init(MPI_COMM_WORLD, "timeout=0.5", &context));
+    if (rank == 0) sleep(1);
+    OK(rankweave_destroy(context));
 
     OK(rankweave_init(MPI_COMM_SELF, argv[1], &context));
     MPI_Finalize();

@@ -97,7 +97,7 @@ static int grid(const char* order, int rows, int cols, int* ranks) {
 }
 
 /* Ranks 0 to 3 make 6, 6, 6 and 5 calls. Each grid but the last two gets the number that the one before it had. */
-static void grids(void) {
+static void grids(int rank) {
     Gemm* gemm = pdgemm_;
     int scrambled[] = {2, 0, 3, 1}, some[] = {3, 1}, others[] = {2, 0};
     struct { const char* order; int rows, cols, *ranks; } all[] = {
@@ -107,7 +107,10 @@ static void grids(void) {
         const int context = grid(all[index].order, all[index].rows, all[index].cols, all[index].ranks);
         if (context < 0) continue;
         multiply(context, "NT"[index % 2], 37, 29, 41, 3 + index, index, 1, &gemm, 1, NULL);
+        /* Giving a grid back waits for nobody. */
+        if (index == 0 && rank > 0) MPI_Barrier(MPI_COMM_WORLD);
         Cblacs_gridexit(context);
+        if (index == 0 && rank == 0) MPI_Barrier(MPI_COMM_WORLD);
     }
     /* Two at once, which are never given back. */
     const int one = grid(NULL, 2, 1, some), other = grid(NULL, 1, 2, others);
@@ -130,7 +133,7 @@ int main(int argc, char** argv) {
         }
         Cblacs_gridexit(context);
     } else {
-        grids();
+        grids(rank);
     }
     return MPI_Finalize();
 }

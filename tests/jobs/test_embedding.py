@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import unittest
 from pathlib import Path
@@ -114,6 +115,11 @@ class Languages(Installed):
         with h5py.File(self.folder / "out.h5") as file:
             self.assert_same(file["A"][()], 7 * i % 11 - 5 + 1j * (i % 3))
 
+    @needs("gfortran")
+    def test_fortran_strings_and_factors_are_converted(self):
+        self.compile("mpifort", *self.flags("--variable=fortran_module"), HERE / "factors.f90")
+        self.assertEqual(self.launch(1, "./program"), "passed\n")
+
     def test_wrong_calls_are_errors_on_all_ranks(self):
         a = self.rng.integers(-4, 5, (6, 6))
         self.store(A=a, complex=a + 1j)
@@ -209,6 +215,20 @@ class DropIn(Installed):
             text = re.sub(r"^(P.(?!GEMM)\w+ +)T", r"\1F", "\n".join(lines), flags=re.MULTILINE)
             _, counts = self.check_tester(letter, text + "\n", count, backend=backend)
             self.assertEqual(counts, [(4 * count, 0)] * 4)
+
+    def test_a_program_that_loads_scalapack_for_itself(self):
+        call(
+            "mpicc",
+            "-shared",
+            "-fPIC",
+            HERE / "pdgemm.c",
+            "-lscalapack-openmpi",
+            "-o",
+            "own.so",
+            cwd=self.folder,
+        )
+        program = [sys.executable, "-c", "import ctypes; ctypes.CDLL('./own.so').main(0, None)"]
+        self.assertEqual([sum(self.counted(4, *program, least=least)[1][0]) for least in ("0", None)], [5, 5])
 
     def test_grids_of_any_order_on_some_ranks_and_with_reused_numbers(self):
         call(

@@ -214,7 +214,8 @@ class Schedules(JobTest):
 
         # The strict device's memory is the host's.
         backend = ["--set", "runtime.backend=" + ("cpu" if BACKENDS[-1] == "strict" else BACKENDS[-1])]
-        start, used = peak(256), peak(14_000)
+        # On a GPU, a first run compiles the kernels, and any run needs more at its start than it keeps.
+        start, used = min(peak(256), peak(256)), peak(14_000 if "cpu" in backend[1] else 26_000)
         predicted = self.report("--dry-run", *backend, ranks=2)["host_memory"]
         self.assertLess(abs((used - start) / predicted - 1), 0.15, (used - start, predicted))
 

@@ -271,6 +271,7 @@ fn the_examples_check_their_own_results() {
     // cargo puts them beside the folder of this binary, and so does pack-gpu-suite.
     let folder = std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples");
     for (name, words) in [
+        ("adopt", "both products are right"),
         ("stencil", "summed error"),
         ("particles", "are with their owners"),
         ("purification", "200.000000 electrons"),

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
+use hdf5_sys::h5e::{H5E_DEFAULT, H5Eget_auto2, H5Eset_auto2};
 use weave::{Comm, DistView, DistViewMut, Gemm, Grid, Hdf5, Job, Layout, Op, Overrides, Result, Scalar};
 
 use crate::boundary::{array, exported, invalid, natural, optional_text, output, text, with_type};
@@ -14,6 +15,8 @@ struct Matrix {
     layout: Layout,
     offsets: [usize; 2],
     is_column_major: bool,
+    /// On this rank. If not, its pointer means nothing.
+    has_elements: bool,
     given: rankweave_matrix,
 }
 
@@ -52,7 +55,22 @@ impl Matrix {
         let layout = layout.starting_at(pair!(source_row, source_col))?;
         let layout =
             if by_column("grid_order", given.grid_order)? { layout.numbered_by_column() } else { layout };
-        Ok(Self { layout, offsets, is_column_major: by_column("storage", given.storage)?, given })
+        Ok(Self {
+            has_elements: !layout.tile_shape(comm.rank()).contains(&0),
+            layout,
+            offsets,
+            is_column_major: by_column("storage", given.storage)?,
+            given,
+        })
+    }
+
+    /// Whether both are parts of one matrix, and share an element.
+    fn overlaps(&self, other: &Self) -> bool {
+        let meet = |dim: usize| {
+            self.offsets[dim].max(other.offsets[dim])
+                < self.layout.shape()[dim].min(other.layout.shape()[dim])
+        };
+        self.given.data == other.given.data && self.has_elements && other.has_elements && meet(0) && meet(1)
     }
 
     /// Every rank must call it. Memory that is only read goes through this too, and is then only read.
@@ -63,6 +81,27 @@ impl Matrix {
             DistViewMut::from_raw_parts(comm, &stored, self.given.data.cast(), self.given.ld as usize)
         }?;
         Ok(if self.is_column_major { view.t() } else { view }.block(self.offsets[0].., self.offsets[1]..))
+    }
+}
+
+/// Puts back the program's HDF5 error handler when it is dropped. Rankweave reports HDF5's errors itself.
+struct Quiet(hdf5_sys::h5e::H5E_auto2_t, *mut c_void);
+
+impl Quiet {
+    fn new() -> Self {
+        let mut kept = Self(None, std::ptr::null_mut());
+        // SAFETY, here and in `drop`: these only get and set the handler.
+        unsafe {
+            H5Eget_auto2(H5E_DEFAULT, &mut kept.0, &mut kept.1);
+            H5Eset_auto2(H5E_DEFAULT, None, std::ptr::null_mut());
+        }
+        kept
+    }
+}
+
+impl Drop for Quiet {
+    fn drop(&mut self) {
+        unsafe { H5Eset_auto2(H5E_DEFAULT, self.0, self.1) };
     }
 }
 
@@ -94,6 +133,9 @@ exported! {
             if all.iter().any(|matrix| matrix.given.type_ != all[0].given.type_) {
                 return Err(invalid("the three matrices must be of one type"));
             }
+            if all[..2].iter().any(|operand| operand.overlaps(&all[2])) {
+                return Err(invalid("`c` overlaps an operand"));
+            }
             array("alpha", alpha.cast::<u8>(), 1).and(array("beta", beta.cast::<u8>(), 1))?;
             Ok(([op("op_a", op_a)?, op("op_b", op_b)?], all))
         })?;
@@ -104,21 +146,21 @@ exported! {
     }
 
     fn rankweave_dataset_shape(context: rankweave_context, path: *const c_char, dataset: *const c_char, rows: *mut i64, cols: *mut i64) {
-        let context = Context::of(context)?;
+        let (context, _quiet) = (Context::of(context)?, Quiet::new());
         let (path, dataset, rows, cols) = context.agree(|| Ok((text("path", path)?, text("dataset", dataset)?, output("rows", rows)?, output("cols", cols)?)))?;
         [*rows, *cols] = Hdf5::at(&context.comm, path).shape(dataset)?.map(|len| len as i64);
         Ok(())
     }
 
     fn rankweave_read(context: rankweave_context, path: *const c_char, dataset: *const c_char, matrix: *const rankweave_matrix) {
-        let context = Context::of(context)?;
+        let (context, _quiet) = (Context::of(context)?, Quiet::new());
         let comm = &context.comm;
         let (path, dataset, matrix) = context.agree(|| Ok((text("path", path)?, text("dataset", dataset)?, Matrix::new(comm, "matrix", matrix)?)))?;
         with_type!(scalar matrix.given.type_, T => Hdf5::at(comm, path).read(dataset, matrix.view::<T>(comm)?))
     }
 
     fn rankweave_write(context: rankweave_context, path: *const c_char, count: c_int, datasets: *const *const c_char, matrices: *const rankweave_matrix) {
-        let context = Context::of(context)?;
+        let (context, _quiet) = (Context::of(context)?, Quiet::new());
         let comm = &context.comm;
         let (path, all) = context.agree(|| {
             let count = natural("count", count)?;
@@ -133,7 +175,7 @@ exported! {
     }
 
     fn rankweave_run_job(context: rankweave_context, job: *const c_char, output: *const c_char) {
-        let context = Context::of(context)?;
+        let (context, _quiet) = (Context::of(context)?, Quiet::new());
         let load = || Job::load(text("job", job)?, &optional_text("output", output)?.into_iter().fold(Overrides::default(), Overrides::output));
         context.agree(load)?.run(&context.comm).map(drop)
     }

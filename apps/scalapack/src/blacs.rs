@@ -1,15 +1,18 @@
 //! From a BLACS context to a Rankweave communicator.
 //!
-//! That hangs, as an MPI attribute, on the context's own MPI communicator. So it goes when the context does, and a
-//! later context with the same number starts afresh.
+//! There is one for each list of ranks that has made a grid, and it is never dropped: that would wait for the other ranks,
+//! and `blacs_gridexit` does not. A context's own MPI communicator points to it by an attribute, so a later context with
+//! the same number looks again.
 
-use std::ffi::{CStr, c_int, c_void};
-use std::sync::LazyLock;
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use rankweave::mpi::ffi;
 use rankweave::{Comm, Error, ErrorKind, Options};
 
+use crate::symbols::find;
 use crate::{fail, say};
 
 type GridInfo = unsafe extern "C" fn(&c_int, &mut c_int, &mut c_int, &mut c_int, &mut c_int);
@@ -24,9 +27,6 @@ const COMMUNICATOR: c_int = 10;
 static BLACS: LazyLock<Option<(GridInfo, Get)>> = LazyLock::new(|| {
     // SAFETY: the types are those of the BLACS' Fortran interface.
     unsafe {
-        let find = |name: &CStr| {
-            Some(libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr())).filter(|address| !address.is_null())
-        };
         Some((
             std::mem::transmute::<*mut c_void, GridInfo>(find(c"blacs_gridinfo_")?),
             std::mem::transmute::<*mut c_void, Get>(find(c"blacs_get_")?),
@@ -48,8 +48,9 @@ static KEY: LazyLock<c_int> = LazyLock::new(|| {
         0
     }
     unsafe extern "C" fn release(_: ffi::MPI_Comm, _: c_int, kept: *mut c_void, _: *mut c_void) -> c_int {
-        // SAFETY: `comm_if_all` made the box.
-        drop(unsafe { Box::from_raw(kept.cast::<Kept>()) });
+        // SAFETY: `comm_if_all` set the attribute to what lives for ever.
+        let comm = unsafe { &*kept.cast::<Kept>() };
+        comm.iter().flat_map(|comm| comm.devices().iter()).for_each(|device| device.free_idle_memory());
         0
     }
     let mut key = 0;
@@ -91,7 +92,7 @@ impl Context {
     pub fn comm_if_all(&self, agrees: bool) -> Option<&Comm> {
         let (own, mut all, mut kept, mut is_there) =
             (i32::from(agrees), 0i32, std::ptr::null_mut::<Kept>(), 0);
-        // SAFETY: the communicator lives as long as the context, and the attribute as long as that.
+        // SAFETY: the communicator lives as long as the context, and what the attribute points to for ever.
         unsafe {
             ffi::MPI_Allreduce(
                 (&raw const own).cast(),
@@ -106,11 +107,39 @@ impl Context {
             }
             ffi::MPI_Comm_get_attr(self.mpi, *KEY, (&raw mut kept).cast(), &mut is_there);
             if is_there == 0 {
-                kept = Box::into_raw(self.start().into());
+                kept = std::ptr::from_ref(self.kept()).cast_mut();
                 ffi::MPI_Comm_set_attr(self.mpi, *KEY, kept.cast());
             }
             (*kept).as_ref()
         }
+    }
+
+    /// All of the grid's ranks have met before in this order, or none has.
+    fn kept(&self) -> &'static Kept {
+        static ALL: Mutex<BTreeMap<Vec<[i32; 2]>, &'static Kept>> = Mutex::new(BTreeMap::new());
+        let (mut own, mut ranks) = ([self.place(), 0], vec![[0; 2]; self.grid[0] * self.grid[1]]);
+        // SAFETY: there are two numbers for each rank.
+        unsafe {
+            ffi::MPI_Comm_rank(ffi::RSMPI_COMM_WORLD, &mut own[1]);
+            ffi::MPI_Allgather(
+                own.as_ptr().cast(),
+                2,
+                ffi::RSMPI_INT32_T,
+                ranks.as_mut_ptr().cast(),
+                2,
+                ffi::RSMPI_INT32_T,
+                self.mpi,
+            );
+        }
+        ranks.sort_unstable();
+        ALL.lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(ranks)
+            .or_insert_with(|| Box::leak(self.start().into()))
+    }
+
+    fn place(&self) -> c_int {
+        (self.at[0] * self.grid[1] + self.at[1]) as c_int
     }
 
     fn start(&self) -> Kept {
@@ -118,7 +147,7 @@ impl Context {
         // SAFETY: the communicators are live, and Rankweave works on duplicates.
         let started = unsafe {
             let mut by_rows = ffi::RSMPI_COMM_NULL;
-            ffi::MPI_Comm_split(self.mpi, 0, (self.at[0] * self.grid[1] + self.at[1]) as c_int, &mut by_rows);
+            ffi::MPI_Comm_split(self.mpi, 0, self.place(), &mut by_rows);
             let started =
                 Comm::agree_raw(by_rows, options).and_then(|options| Comm::adopt_raw(by_rows, &options));
             ffi::MPI_Comm_free(&mut by_rows);

@@ -5,6 +5,7 @@
 
 mod blacs;
 mod operand;
+mod symbols;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::io::Write;
@@ -99,13 +100,9 @@ unsafe fn handle<T: Scalar>(
 
 /// ScaLAPACK's own function of this name.
 fn original(name: &CStr) -> usize {
-    // SAFETY: it only looks the name up.
-    match unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) } as usize {
-        0 => fail(format_args!(
-            "no shared library after librankweave_scalapack.so has {name:?}: put it ahead of ScaLAPACK"
-        )),
-        address => address,
-    }
+    symbols::find(name).unwrap_or_else(|| {
+        fail(format_args!("cannot forward {name:?}: no shared ScaLAPACK library is loaded"))
+    }) as usize
 }
 
 macro_rules! gemm {

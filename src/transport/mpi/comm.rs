@@ -185,16 +185,25 @@ impl MpiComm {
         self.start(|request| unsafe { call!(MPI_Ibarrier(self.raw, request)) })
     }
 
-    /// The sum over all ranks of their entry for this one. It blocks.
-    pub fn sum_for_me(&self, entries: &[u64]) -> Result<u64> {
-        assert_eq!(entries.len(), self.size);
-        let (_mpi, mut sum) = (Library::lock(), 0u64);
-        let (from, to) = (entries.as_ptr().cast(), (&raw mut sum).cast());
-        // SAFETY: there is one entry for each rank.
-        unsafe {
-            call!(MPI_Reduce_scatter_block(from, to, 1, ffi::RSMPI_UINT64_T, ffi::RSMPI_SUM, self.raw))
-        }?;
-        Ok(sum)
+    /// Puts in the last of `words` the sum over all ranks of their entry for this one, which the others are.
+    ///
+    /// # Safety
+    /// They must stay valid and undisturbed until the request completes.
+    pub unsafe fn start_sum_for_me(&self, words: &mut [u64]) -> Result<Request> {
+        assert_eq!(words.len(), self.size + 1);
+        let start = words.as_mut_ptr();
+        // SAFETY: passed on to the caller.
+        self.start(|request| unsafe {
+            call!(MPI_Ireduce_scatter_block(
+                start.cast(),
+                start.add(self.size).cast(),
+                1,
+                ffi::RSMPI_UINT64_T,
+                ffi::RSMPI_SUM,
+                self.raw,
+                request
+            ))
+        })
     }
 
     /// # Safety
