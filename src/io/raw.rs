@@ -48,7 +48,7 @@ pub(super) fn open_together(
     mode: OpenMode,
 ) -> hdf5::Result<(File, hdf5::PropertyList)> {
     use hdf5_sys::h5i::hid_t;
-    use mpi::ffi::{MPI_Comm, MPI_Info, RSMPI_INFO_NULL};
+    use mpi::ffi::{self, MPI_Comm, MPI_Info};
 
     // The crate declares this only under a feature that would rule out a serial HDF5.
     unsafe extern "C" {
@@ -64,7 +64,13 @@ pub(super) fn open_together(
         let transfer: hdf5::PropertyList =
             hdf5::from_id(h5check(h5p::H5Pcreate(*hdf5::globals::H5P_DATASET_XFER))?)?;
         h5check(h5p::H5Pset_dxpl_mpio(transfer.id(), h5p::H5FD_mpio_xfer_t::H5FD_MPIO_COLLECTIVE))?;
-        h5check(H5Pset_fapl_mpio(access.id(), comm.raw(), RSMPI_INFO_NULL))?;
+        // ROMIO, which is MPICH's MPI-IO, locks the file to write with data sieving, and aborts if it cannot.
+        let mut hints = ffi::RSMPI_INFO_NULL;
+        ffi::MPI_Info_create(&mut hints);
+        ffi::MPI_Info_set(hints, c"romio_ds_write".as_ptr(), c"disable".as_ptr());
+        let status = H5Pset_fapl_mpio(access.id(), comm.raw(), hints);
+        ffi::MPI_Info_free(&mut hints);
+        h5check(status)?;
         Ok((hdf5::from_id(h5check(hdf5_sys::h5f::H5Fopen(name.as_ptr(), flags, access.id()))?)?, transfer))
     })
 }

@@ -10,6 +10,7 @@ typedef int64_t Id;
 
 int H5Dwrite(Id dataset, Id type, Id memory, Id file, Id list, const void *data) {
     const char *rank = getenv("OMPI_COMM_WORLD_RANK");
+    if (!rank) rank = getenv("PMI_RANK");
     if (rank && atoi(rank) == 1) raise(SIGSTOP);
     int (*next)(Id, Id, Id, Id, Id, const void *) = dlsym(RTLD_NEXT, "H5Dwrite");
     return next(dataset, type, memory, file, list, data);

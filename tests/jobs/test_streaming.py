@@ -13,7 +13,7 @@ from harness import BACKENDS, COMMAND, MPIRUN, JobTest, alltoallv, gemm, setups,
 # Runs a command, and prints the most memory that it held, in KiB.
 MEASURE = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, close_fds=False, stdout=subprocess.DEVNULL);"
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    "sys.stdout.write(f'{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss} ')"
 )
 
 

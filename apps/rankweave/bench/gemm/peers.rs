@@ -171,12 +171,11 @@ pub fn scalapack<'a, T: Scalar>(comm: &Comm, case: Case) -> Result<Option<Baseli
         Int,
         Matrix,
     );
-    let library = load(&[
-        "libscalapack-openmpi.so",
-        "libscalapack-openmpi.so.2.2",
-        "libscalapack-mpich.so",
-        "libscalapack.so",
-    ]);
+    // One that is built for another MPI would abort the job.
+    let is_open_mpi =
+        rankweave::mpi::environment::library_version().is_ok_and(|name| name.contains("Open MPI"));
+    let ours = format!("libscalapack-{}.so", if is_open_mpi { "openmpi" } else { "mpich" });
+    let library = load(&[&ours, &format!("{ours}.2.2"), "libscalapack.so"]);
     let fits = case.shapes().iter().all(|[rows, cols]| rows * cols <= c_int::MAX as usize);
     let Ok(library) = comm.agree(library.filter(|_| fits).ok_or(Error::new(ErrorKind::Unavailable, "")))
     else {
