@@ -113,6 +113,16 @@ pub fn launch<T>(
         }
     };
     let rank = *RANK.get_or_init(|| runtime.rank());
+    let ending = std::sync::Arc::new(runtime.clone());
+    let alive = std::sync::Arc::downgrade(&ending);
+    std::panic::set_hook(Box::new(move |panic| {
+        complain(format_args!("rank {rank}: internal error: {}", panic.to_string().replace('\n', " ")));
+        // Another thread may be within MPI, and the launcher ends the other ranks either way.
+        match alive.upgrade().filter(|_| std::thread::current().name() == Some("main")) {
+            Some(runtime) => runtime.abort(FAILED.into()),
+            None => std::process::exit(FAILED.into()),
+        }
+    }));
     // It outlives the failure's report, since dropping it waits for the other ranks.
     let mut ranks = None;
     let started =

@@ -19,14 +19,15 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(comm: &Comm) -> Self {
+    pub fn new(comm: &Comm, first_step: usize) -> Self {
         let seconds = std::env::var("RANKWEAVE_PROGRESS").ok().and_then(|seconds| seconds.parse().ok());
         let interval = seconds
             .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
             .unwrap_or(Duration::from_secs(10));
         let style = ProgressStyle::with_template("{msg} {wide_bar} {percent:>3}%")
             .unwrap_or_else(|_| ProgressStyle::default_bar());
-        let progress = Self { bar: ProgressBar::hidden().with_style(style), step: Arc::new(1.into()) };
+        let progress =
+            Self { bar: ProgressBar::hidden().with_style(style), step: Arc::new(first_step.into()) };
         let (bar, step, is_terminal) =
             (progress.bar.clone(), progress.step.clone(), std::io::stderr().is_terminal());
         let (mut seen, mut began, mut lines) = (0, Instant::now(), 0);

@@ -23,6 +23,9 @@ pub struct Arguments {
     /// Let the output replace an input, or a file that Rankweave did not write
     #[arg(long)]
     force: bool,
+    /// Go on after the steps that an earlier run has finished, if there are any
+    #[arg(long)]
+    resume: bool,
     /// Print each step's schedule, traffic and memory, and compute nothing
     #[arg(long)]
     dry_run: bool,
@@ -36,7 +39,7 @@ pub struct Arguments {
 
 pub fn main(arguments: &Arguments) -> u8 {
     let overrides = arguments.output.iter().fold(arguments.common.overrides(), Overrides::output);
-    let job = Job::load(&arguments.job, &overrides.force(arguments.force));
+    let job = Job::load(&arguments.job, &overrides.force(arguments.force).resume(arguments.resume));
     let (as_json, steps) = (arguments.common.json, RefCell::new(None));
     let work = |Ranks { comm, .. }: &Ranks, job: Job| {
         if arguments.dry_run {
@@ -48,11 +51,16 @@ pub fn main(arguments: &Arguments) -> u8 {
             trace::check(comm, path, Some(job.output()), arguments.force)?;
             comm.start_trace()?;
         }
-        let (mut run, progress) = (job.start(comm).map_err(Failure::at_start)?, Progress::new(comm));
+        let mut run = job.start(comm).map_err(Failure::at_start)?;
+        let resumed = run.resumed_steps();
+        let progress = Progress::new(comm, resumed + 1);
         let mut steps = steps.borrow_mut();
         let steps = steps.insert(Vec::new());
         if !as_json {
             say(info::summary(comm));
+            if resumed > 0 {
+                say(format_args!("resumed after step {resumed}"));
+            }
         }
         while let Some(report) = run.step()? {
             progress.end_step();
@@ -64,7 +72,7 @@ pub fn main(arguments: &Arguments) -> u8 {
         let output = run.finish()?;
         arguments.trace.iter().try_for_each(|path| comm.write_trace(path))?;
         say(match as_json {
-            true => json!({"status": "SUCCESS", "ranks": comm.size(), "output": output, "steps": steps})
+            true => json!({"status": "SUCCESS", "ranks": comm.size(), "output": output, "resumed": resumed, "steps": steps})
                 .to_string(),
             false => format!("output: {}\nSUCCESS", output.display()),
         });

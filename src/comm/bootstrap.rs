@@ -13,7 +13,7 @@ use crate::device::{Allocation, Device, Space, Turns};
 use crate::error::{Error, Result, error};
 use crate::transport::mpi::{MpiComm, launcher};
 use crate::transport::nccl::{self, Nccl, NcclComm, UniqueId};
-use crate::transport::{Engine, Ipc, Setup, Transport, progress};
+use crate::transport::{Engine, Ipc, Setup, Transport, progress, watchdog};
 
 /// Every rank's value, or the same error on all of them.
 fn gather<T: Serialize + DeserializeOwned>(mpi: &MpiComm, outcome: Result<T>) -> Result<Vec<T>> {
@@ -39,6 +39,7 @@ pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Top
     }
 
     let host = mpi.split_by_node()?;
+    watchdog::introduce(host.all_gather(&(mpi.library().world_rank(), std::process::id()))?);
     let share = cores::share(&host.all_gather(&cores::allowed())?, host.rank(), cores::usable());
     // The ranks of other communicators need cores too.
     let share = launcher::local_size()

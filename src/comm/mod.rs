@@ -32,6 +32,7 @@ use crate::layout::{Arrangement, Layout};
 use crate::multi_device::Devices;
 use crate::transport::mpi::MpiComm;
 use crate::transport::nccl::{Lane, UniqueId};
+use crate::transport::watchdog::Watchdog;
 use crate::transport::{Counters, Direction, Engine, Key, Limits, Meeting, Route, Tag, Transfer};
 
 /// A set of ranks, each with a device, that can exchange data. Clones share it.
@@ -67,6 +68,9 @@ struct Family {
     monitor: monitor::Monitor,
 }
 
+/// Opening GPUs and NCCL may take this long, whatever the timeout.
+const LEAST_START: std::time::Duration = std::time::Duration::from_secs(60);
+
 impl Drop for Family {
     fn drop(&mut self) {
         self.engine.close();
@@ -75,7 +79,9 @@ impl Drop for Family {
 
 impl Comm {
     fn bootstrap(mpi: MpiComm, options: &Options) -> Result<Self> {
-        let (engine, topology, outfit) = bootstrap::bootstrap(&mpi, options)?;
+        let watchdog = Watchdog { rank: mpi.rank(), timeout: options.timeout.max(LEAST_START) };
+        let (engine, topology, outfit) =
+            watchdog.guard("to set up a communicator", || bootstrap::bootstrap(&mpi, options))?;
         let members = (0..mpi.size()).collect();
         Ok(Self::of(
             mpi,
@@ -157,7 +163,8 @@ impl Comm {
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank].0 == color).collect();
         ranks.sort_by_key(|&rank| all[rank].1);
         let position = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
-        let mpi = self.0.mpi.split(ranks[0], position)?;
+        let mpi =
+            self.watchdog().guard("to split a communicator", || self.0.mpi.split(ranks[0], position))?;
         let members = ranks.iter().map(|&rank| self.member(rank)).collect();
         Ok(Self::of(mpi, members, all[ranks[0]].2, self.0.family.clone()))
     }
@@ -204,6 +211,10 @@ impl Comm {
         &self.0.mpi
     }
 
+    pub(crate) fn watchdog(&self) -> Watchdog {
+        Watchdog { rank: self.member(self.rank()), timeout: self.engine().setup().timeout }
+    }
+
     pub(crate) fn limits(&self) -> Limits {
         self.engine().setup().limits
     }
@@ -247,7 +258,10 @@ impl Comm {
     pub(crate) fn lane(&self) -> Result<Option<&Arc<Lane>>> {
         if self.0.lane.get().is_none() && self.routes().contains(&Route::Nccl) {
             let id = self.on_first("start NCCL", || UniqueId::new(self.topology().backend()))?;
-            let lane = self.agree_on("start NCCL", self.engine().open_lane(id, self.rank(), self.size()))?;
+            let watchdog = Watchdog { timeout: self.watchdog().timeout.max(LEAST_START), ..self.watchdog() };
+            let lane =
+                watchdog.guard("to start NCCL", || self.engine().open_lane(id, self.rank(), self.size()));
+            let lane = self.agree_on("start NCCL", lane)?;
             self.0.lane.get_or_init(|| lane);
         }
         Ok(self.0.lane.get())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use mpi::topology::Communicator;
 
-use super::{Comm, LibraryInfo, Options};
+use super::{Comm, LEAST_START, LibraryInfo, Options};
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::multi_device::Devices;
@@ -34,17 +34,22 @@ impl Runtime {
                 .ok()?;
             Device::preselect(&listed[local_rank % listed.len()]).map(|context| Box::new(context) as _)
         };
-        Library::start(select_gpu).map(Self)
+        Library::start(options.timeout.max(LEAST_START), select_gpu).map(Self)
     }
 
     /// A communicator of all ranks. Every rank must call it.
     pub fn world(&self, options: &Options) -> Result<Comm> {
-        Comm::bootstrap(MpiComm::world(&self.0)?, options)
+        Comm::bootstrap(
+            self.0.watchdog().guard("for all ranks to start", || MpiComm::world(&self.0))?,
+            options,
+        )
     }
 
     /// As [`Comm::agree`] over all ranks, for what can fail before there is a communicator.
     pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
-        super::bootstrap::agree(&MpiComm::world(&self.0)?, outcome)
+        self.0
+            .watchdog()
+            .guard("for all ranks to start", || super::bootstrap::agree(&MpiComm::world(&self.0)?, outcome))
     }
 
     /// This process's rank in `MPI_COMM_WORLD`.
@@ -106,7 +111,10 @@ impl Comm {
     /// As for [`adopt_raw`](Self::adopt_raw).
     pub unsafe fn agree_raw<T>(comm: mpi::ffi::MPI_Comm, outcome: Result<T>) -> Result<T> {
         // SAFETY: passed on to the caller.
-        super::bootstrap::agree(&unsafe { MpiComm::duplicate_raw(&Library::start(|| None)?, comm) }?, outcome)
+        super::bootstrap::agree(
+            &unsafe { MpiComm::duplicate_raw(&Library::start(Options::default().timeout, || None)?, comm) }?,
+            outcome,
+        )
     }
 
     /// As [`adopt`](Self::adopt), for a raw handle.
@@ -115,6 +123,9 @@ impl Comm {
     /// MPI must be running, and `comm` must be a live communicator or `MPI_COMM_NULL`.
     pub unsafe fn adopt_raw(comm: mpi::ffi::MPI_Comm, options: &Options) -> Result<Self> {
         // SAFETY: passed on to the caller.
-        Self::bootstrap(unsafe { MpiComm::duplicate_raw(&Library::start(|| None)?, comm) }?, options)
+        Self::bootstrap(
+            unsafe { MpiComm::duplicate_raw(&Library::start(Options::default().timeout, || None)?, comm) }?,
+            options,
+        )
     }
 }

@@ -48,7 +48,7 @@ impl<T> Relay<T> {
 }
 
 async fn reach(event: &Event) -> Result<()> {
-    progress::until_true(|| event.is_complete()).await
+    progress::until_true(|| event.is_complete().inspect(|_| progress::note_work())).await
 }
 
 /// A panel's place, and if this rank is filling that: since when, and until what.

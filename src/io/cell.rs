@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::element::{Scalar, ScalarType, with_scalar};
+use crate::error::{Result, error};
 
 /// A number in this machine's byte order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +77,20 @@ impl fmt::Display for Cell {
 
 /// The elements that one thread takes at a time.
 const GRAIN: usize = 1 << 14;
+
+/// Refuses an integer that f64 cannot hold. `name` is what has it.
+pub(crate) fn check_exact(name: impl fmt::Display, number: Number, bytes: &[u8]) -> Result<()> {
+    let Number::Integer { signed, size: 8 } = number else { return Ok(()) };
+    let values = bytemuck::cast_slice::<u8, u64>(bytes).par_iter().with_min_len(GRAIN);
+    let is_rounded =
+        |size: u64| size.leading_zeros() + size.trailing_zeros() < u64::BITS - f64::MANTISSA_DIGITS;
+    let odd = values
+        .map(|&bits| if signed { i128::from(bits as i64) } else { bits.into() })
+        .find_first(|value| is_rounded(value.unsigned_abs() as u64));
+    odd.map_or(Ok(()), |value| {
+        Err(error!(Invalid, "{name} holds {value}, which f64 cannot; give `dtype` to have it rounded"))
+    })
+}
 
 /// Fills `to` with the nearest scalars to the numbers in `from`.
 pub(crate) fn convert((number, from): (Number, &[u8]), (scalar, to): (ScalarType, &mut [u8])) {

@@ -1,20 +1,35 @@
 //! Reading or writing that a thread of its own does while the rank computes. It makes no MPI call.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crate::comm::{Ballot, Comm};
+use crate::comm::Comm;
 use crate::error::{Result, error};
-use crate::transport::progress;
+use crate::transport::watchdog::TICK;
+use crate::transport::{Key, progress};
 
 /// An errand asks it between slabs whether to go on.
-pub(crate) struct Leash(AtomicBool);
+pub(crate) struct Leash {
+    is_pulled: AtomicBool,
+    /// How often it has been asked. 0 during a flush, which takes as long as the disk needs for all that was written.
+    asked: AtomicU64,
+}
 
 impl Leash {
     pub fn check(&self) -> Result<()> {
-        if self.0.load(Ordering::Relaxed) { Err(error!(Cancelled, "the job has ended")) } else { Ok(()) }
+        self.asked.fetch_add(1, Ordering::Relaxed);
+        if self.is_pulled.load(Ordering::Relaxed) {
+            Err(error!(Cancelled, "the job has ended"))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn flush(&self, file: &std::fs::File) -> std::io::Result<()> {
+        self.asked.store(0, Ordering::Relaxed);
+        file.sync_all()
     }
 }
 
@@ -23,6 +38,7 @@ pub(crate) struct Errand {
     /// Or why it could not start. `None` once it has been joined.
     thread: Option<std::io::Result<JoinHandle<Result<()>>>>,
     leash: Arc<Leash>,
+    name: String,
 }
 
 impl Errand {
@@ -33,32 +49,43 @@ impl Errand {
         name: String,
         work: impl FnOnce(&Leash) -> Result<()> + Send + 'static,
     ) -> Self {
-        let (comm, leash) = (comm.clone(), Arc::new(Leash(false.into())));
-        let own = leash.clone();
-        let thread = std::thread::Builder::new().name("rankweave-io".into()).spawn(move || {
+        let (comm, leash) = (comm.clone(), Arc::new(Leash { is_pulled: false.into(), asked: 0.into() }));
+        let (own, label) = (leash.clone(), name.clone());
+        let thread = std::thread::Builder::new().name(progress::HELPER_THREAD.into()).spawn(move || {
             let started = Instant::now();
-            work(&own).inspect(|()| comm.monitor().span(track, started, || name))
+            work(&own).inspect(|()| comm.monitor().span(track, started, || label))
         });
-        Self { thread: Some(thread), leash }
+        Self { thread: Some(thread), leash, name }
     }
 
     /// Waits until all ranks' errands have ended. Every rank must call it.
-    pub fn finish(mut self, comm: &Comm) -> Result<()> {
-        // The ranks keep in touch, so that one that is slow is not taken for one that has stopped.
-        let interval = Duration::from_secs(1).min(comm.engine().setup().timeout / 4);
-        let mut outcome = None;
-        loop {
-            let asked = Instant::now();
-            let has_ended = || self.thread.iter().flatten().all(JoinHandle::is_finished);
-            if progress::wait_for(|| (has_ended() || asked.elapsed() > interval).then(has_ended)) {
-                outcome = outcome.or_else(|| Some(self.join()));
+    pub async fn settle(mut self, comm: &Comm, key: Key) -> Result<()> {
+        let (mut seen, mut stalled, mut looked) = (0, Duration::ZERO, Instant::now());
+        let has_ended = || {
+            let (asked, since) =
+                (self.leash.asked.load(Ordering::Relaxed), std::mem::replace(&mut looked, Instant::now()));
+            stalled = if asked == 0 || std::mem::replace(&mut seen, asked) != asked {
+                Duration::ZERO
+            } else {
+                stalled + since.elapsed().min(TICK)
+            };
+            if stalled > comm.watchdog().patience() {
+                comm.watchdog().expire(&format!("for one slab of {}", self.name));
             }
-            let ballot = Ballot { least: outcome.is_some().into(), ..Ballot::default() };
-            let ballot = outcome.clone().unwrap_or(Ok(())).map(|()| ballot);
-            if progress::block_on(comm.vote(comm.next_key(), "wait for a file", ballot))?.least == 1 {
-                return Ok(());
-            }
-        }
+            progress::note_work();
+            self.has_ended().then_some(())
+        };
+        progress::until(has_ended).await;
+        comm.confirm(key, "wait for a file", self.join()).await
+    }
+
+    /// A blocking [`settle`](Self::settle).
+    pub fn finish(self, comm: &Comm) -> Result<()> {
+        progress::block_on(self.settle(comm, comm.next_key()))
+    }
+
+    fn has_ended(&self) -> bool {
+        self.thread.iter().flatten().all(JoinHandle::is_finished)
     }
 
     fn join(&mut self) -> Result<()> {
@@ -75,7 +102,7 @@ impl Errand {
 
 impl Drop for Errand {
     fn drop(&mut self) {
-        self.leash.0.store(true, Ordering::Relaxed);
+        self.leash.is_pulled.store(true, Ordering::Relaxed);
         // Whatever ends the job early is already on its way to the caller.
         let _ = self.join();
     }

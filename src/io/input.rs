@@ -8,7 +8,7 @@ use hdf5::{Dataset, Datatype, File, Group, LinkType, OpenMode};
 use serde::{Deserialize, Serialize};
 
 use super::Leash;
-use super::cell::{Cell, Number, convert, transpose};
+use super::cell::{Cell, Number, check_exact, convert, transpose};
 use super::raw::{self, Buffer, Stored};
 use super::selection::{Stripes, pieces};
 use super::transfer::{Move, Target};
@@ -42,6 +42,8 @@ pub(crate) struct Input {
     name: String,
     facts: Facts,
     is_transposed: bool,
+    /// Whether reading it as a scalar may round.
+    may_round: bool,
     /// The type in the file, on rank 0.
     datatype: Option<Datatype>,
 }
@@ -61,7 +63,7 @@ impl Input {
         })?;
         let is_transposed =
             facts.dims.len() == 2 && order.map_or(facts.from_matlab, |order| order == Order::ColumnMajor);
-        Ok(Self { path: path.into(), name: name.into(), facts, is_transposed, datatype })
+        Ok(Self { path: path.into(), name: name.into(), facts, is_transposed, may_round: true, datatype })
     }
 
     pub fn shape(&self) -> [usize; 2] {
@@ -76,6 +78,20 @@ impl Input {
 
     pub fn transposed(self) -> Self {
         Self { is_transposed: !self.is_transposed, ..self }
+    }
+
+    /// The same, to be refused rather than rounded: now if its type is too wide, and otherwise when a value is.
+    pub fn unrounded(self) -> Result<Self> {
+        let (size, number) = (self.facts.stored.size, self.number()?);
+        // A complex type may have padding, but not as much as its parts.
+        let is_too_wide = size >= 2 * number.size() && number.scalar().is_double()
+            || !number.scalar().is_complex() && size > 8;
+        ensure!(
+            !is_too_wide,
+            "{self} has elements of {size} bytes, which are wider than {}; give `dtype` to have them rounded",
+            number.scalar()
+        );
+        Ok(Self { may_round: false, ..self })
     }
 
     /// The number that its elements can be read as.
@@ -131,13 +147,17 @@ impl Input {
         let stored = if self.is_transposed { tile.layout.transposed() } else { tile.layout.clone() };
         let limit = comm.limits().slab / own_size.max(tile.size);
         let (mut unconverted, mut untransposed, threads) = (Vec::new(), Vec::new(), comm.device().threads());
+        let (name, may_round) = (self.to_string(), self.may_round);
         let step = |[outer, inner]: &[Stripes; 2], transfer: Move<'_>| {
             let count = outer.local.len() * inner.local.len();
             let mut read = |bytes: &mut [u8]| {
                 let Some((own, scalar)) = conversion else { return transfer(Buffer::Into(bytes)) };
                 let numbers = scratch(&mut unconverted, count * own_size);
-                transfer(Buffer::Into(numbers))
-                    .map(|()| threads.install(|| convert((own, numbers), (scalar, bytes))))
+                transfer(Buffer::Into(numbers))?;
+                threads.install(|| {
+                    convert((own, numbers), (scalar, bytes));
+                    if may_round { Ok(()) } else { check_exact(&name, own, numbers) }
+                })
             };
             let [outer, inner] = [outer, inner].map(|stripes| stripes.local.clone());
             if !self.is_transposed {

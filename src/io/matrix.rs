@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Input, Names, Output, Slot, canonical_name};
+use super::{Destination, Input, Names, Output, Slot, canonical_name};
 use crate::comm::Comm;
 use crate::device::Space;
 use crate::element::{Scalar, ScalarType};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::matrix::{DistView, DistViewMut, OwnedTile, Stored, redistribute};
 
 fn named(name: &str) -> Result<String> {
@@ -108,10 +108,8 @@ impl<'a> Hdf5<'a> {
             Ok(slots)
         });
         let slots = self.comm.agree_on(&format!("write {all:?} to {}", self.path.display()), slots)?;
-        let without_force =
-            |why: Error| Error::new(why.kind(), why.to_string().replace(", or give --force", "")).agreed();
-        let output = Output::create(self.comm, &self.path, Vec::new(), false, "", &Vec::from_iter(&slots));
-        let output = output.map_err(|why| if why.is_agreed() { without_force(why) } else { why })?;
+        let find = || Ok((Destination::new(&self.path, Vec::new(), None)?, None));
+        let output = Output::create(self.comm, "", &Vec::from_iter(&slots), &[], find)?;
         for (slot, (.., stored)) in slots.iter().zip(&self.datasets) {
             if stored.is_transposed {
                 let rows = OwnedTile::new(self.comm, &stored.layout(), stored.tile.size, Space::Host);

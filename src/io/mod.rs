@@ -1,6 +1,8 @@
 //! HDF5 to and from distributed arrays. Each rank reads and writes its own part, a slab at a time.
 
 mod cell;
+mod destination;
+mod draft;
 mod errand;
 mod input;
 mod matrix;
@@ -9,14 +11,15 @@ mod output;
 mod raw;
 mod selection;
 mod transfer;
-mod watchdog;
 
-pub(crate) use cell::{Cell, Number, convert};
+pub(crate) use cell::{Cell, Number, check_exact, convert};
+pub(crate) use destination::Destination;
+pub(crate) use draft::Draft;
 pub(crate) use errand::{Errand, Leash};
 pub(crate) use input::{Input, Order, files_behind};
 pub use matrix::Hdf5;
 pub(crate) use names::{Names, canonical_name};
-pub(crate) use output::{Attribute, Output, Slot};
+pub(crate) use output::{Attribute, Output, Slot, Written};
 
 use crate::comm::LibraryInfo;
 

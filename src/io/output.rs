@@ -1,27 +1,28 @@
-//! The output file. It is written under a temporary name, and takes its own only when it is whole.
+//! The output file. It is written in a [`Draft`], and takes its name only when it is whole.
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::fs::Metadata;
-use std::hash::{BuildHasher, RandomState};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hdf5::dataset::{AllocTime, FillTime};
 use hdf5::types::VarLenUnicode;
 use hdf5::{Datatype, File, Location, OpenMode};
+use serde::{Deserialize, Serialize};
 
-use super::Errand;
 use super::cell::Cell;
+use super::destination::unwritable;
+use super::draft::flush_folder;
 use super::raw::{self, Buffer};
 use super::transfer::Target;
+use super::{Destination, Draft, Errand};
 use crate::comm::Comm;
 use crate::device::Staging;
-use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::matrix::{OwnedTile, Tile};
 
-const FORMAT_KEY: &str = "rankweave_format";
+pub(super) const FORMAT_KEY: &str = "rankweave_format";
 const FORMAT: i64 = 1;
 
 /// A dataset that the file is to have.
@@ -33,80 +34,143 @@ pub(crate) struct Slot {
     pub datatype: Option<Datatype>,
 }
 
+/// A [`Slot`] that has been filled, as a journal has it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Written {
+    name: String,
+    dims: Vec<usize>,
+    cell: Cell,
+    /// As `H5Tencode` gives it.
+    datatype: Option<Vec<u8>>,
+    /// In the file, unless it is empty.
+    offset: Option<u64>,
+}
+
+impl Written {
+    pub fn slot(&self) -> Result<Slot> {
+        let datatype = self.datatype.as_deref().map(raw::decode_type).transpose();
+        let datatype = datatype.map_err(|cause| {
+            error!(Invalid, "the type of {} is damaged: {}", self.name, raw::cause(&cause))
+        })?;
+        Ok(Slot { name: self.name.clone(), dims: self.dims.clone(), cell: self.cell, datatype })
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Attribute {
     Text(String),
     Real(f64),
     Integers(Vec<i64>),
 }
 
-/// What decides whether a file may be replaced.
-#[derive(Clone)]
-struct Destination {
-    path: PathBuf,
-    inputs: Vec<PathBuf>,
-    force: bool,
-}
+/// Where a dataset lies in the file, and whether it holds its elements just as memory does.
+type Extents = BTreeMap<String, (std::ops::Range<u64>, bool)>;
 
-/// Dropping it before [`finish`](Self::finish) removes what was written.
+/// Dropping it before [`finish`](Self::finish) removes what was written, unless it is told to [`keep`](Self::keep) that.
 pub(crate) struct Output {
-    destination: Destination,
+    path: PathBuf,
     temporary: PathBuf,
-    /// Where in the file each dataset lies that holds its elements just as memory does.
-    offsets: BTreeMap<String, u64>,
+    extents: Extents,
+    /// On rank 0.
+    own: Option<(Destination, Draft)>,
+    is_kept: std::cell::Cell<bool>,
     comm: Comm,
 }
 
 impl Output {
-    /// Makes the temporary file with room for every result, so that a job that cannot write them
-    /// fails before it computes. Every rank must call it; only rank 0 needs the `inputs`.
+    /// Makes the file with room for every result, so that a job that cannot write them fails before it computes.
+    ///
+    /// Rank 0 calls `find`. If that gives an earlier draft, the slots start with those that are `kept` in it.
+    /// Every rank must call it.
     pub fn create(
         comm: &Comm,
-        path: &Path,
-        inputs: Vec<PathBuf>,
-        force: bool,
         job: &str,
         slots: &[&Slot],
+        kept: &[&Written],
+        find: impl FnOnce() -> Result<(Destination, Option<Draft>)>,
     ) -> Result<Self> {
+        let mut own = None;
         let (path, temporary) = comm.on_first("name the output", || {
-            let path = resolve(path).map_err(|cause| unwritable(ErrorKind::Invalid, path, &cause))?;
-            Destination { path: path.clone(), inputs: inputs.clone(), force }.check()?;
-            let unique = RandomState::new().hash_one(std::process::id());
-            let stem: String =
-                path.file_name().unwrap_or_default().to_string_lossy().chars().take(32).collect();
-            let temporary = path.with_file_name(format!(".{stem}.{unique:016x}.part"));
-            ensure!(
-                temporary.to_str().and(path.to_str()).is_some(),
-                "cannot write {}: its name is not UTF-8",
-                path.display()
-            );
-            Ok((path, temporary))
+            let (destination, earlier) = find()?;
+            let path = destination.path.clone();
+            let draft = earlier.map_or_else(|| Draft::create(&path), |draft| draft.claim(&path));
+            let (_, draft) = own
+                .insert((destination, draft.map_err(|cause| unwritable(ErrorKind::Invalid, &path, &cause))?));
+            Ok((path, Draft::file_in(&draft.folder)))
         })?;
         let mut output = Self {
-            destination: Destination { path, inputs, force },
+            path,
             temporary,
-            offsets: BTreeMap::new(),
+            extents: Extents::new(),
+            own,
+            is_kept: (!kept.is_empty()).into(),
             comm: comm.clone(),
         };
-        let refused = |why: &dyn fmt::Display| unwritable(ErrorKind::Invalid, output.path(), why);
-        let offsets = comm.on_first("create the output", || {
-            let offsets =
-                lay_out(&output.temporary, job, slots).map_err(|cause| refused(&raw::cause(&cause)))?;
+        let refused = |why: &dyn fmt::Display| unwritable(ErrorKind::Invalid, &output.path, why);
+        let extents = comm.on_first("create the output", || {
+            let fresh = if kept.is_empty() {
+                output.temporary.clone()
+            } else {
+                output.temporary.with_extension("new")
+            };
+            let extents = lay_out(&fresh, job, slots).map_err(|cause| refused(&raw::cause(&cause)))?;
+            if kept
+                .iter()
+                .any(|written| written.offset != extents.get(&written.name).map(|(bytes, _)| bytes.start))
+            {
+                return Err(error!(
+                    Invalid,
+                    "cannot resume: another version of HDF5 wrote {}",
+                    output.temporary.display()
+                ));
+            }
             let file = std::fs::File::options().write(true).open(&output.temporary);
-            file.and_then(|file| raw::reserve(&file)).map_err(|cause| refused(&cause)).map(|()| offsets)
+            let ready = file.and_then(|file| {
+                if kept.is_empty() { Ok(()) } else { transplant(&fresh, &file, &extents) }
+                    .and_then(|()| raw::reserve(&file))
+            });
+            output.temporary.ancestors().skip(1).take(2).for_each(flush_folder);
+            ready.map_err(|cause| refused(&cause)).map(|()| extents)
         })?;
         let seen = std::fs::File::open(&output.temporary);
         comm.agree_on("find the output", seen.map_err(|_| refused(&"its folder is not shared with rank 0")))?;
-        output.offsets = offsets;
+        output.extents = extents;
         Ok(output)
     }
 
-    /// Where the file will be.
-    pub fn path(&self) -> &Path {
-        &self.destination.path
+    /// Fails unless an output could be started there.
+    pub fn probe(destination: &Destination) -> Result<()> {
+        Draft::create(&destination.path)
+            .map(Draft::remove)
+            .map_err(|cause| unwritable(ErrorKind::Invalid, &destination.path, &cause))
+    }
+
+    /// Where the file is until it is whole.
+    pub fn unfinished(&self) -> &Path {
+        &self.temporary
+    }
+
+    /// Says whether the draft is to stay if this is dropped.
+    pub fn keep(&self, is_kept: bool) {
+        self.is_kept.set(is_kept);
+    }
+
+    /// Appends to the draft's journal. Only rank 0 may call it.
+    pub fn note(&self, entry: &impl Serialize) -> Result<()> {
+        let (_, draft) = self.own.as_ref().expect("rank 0 has the draft");
+        draft.append(entry).map_err(|cause| unwritable(ErrorKind::Io, &self.path, &cause))
+    }
+
+    /// Only rank 0 may call it.
+    pub fn written(&self, Slot { name, dims, cell, datatype }: &Slot) -> Result<Written> {
+        let datatype =
+            datatype.as_ref().map(raw::encode_type).transpose().map_err(|cause| self.failed(&cause))?;
+        let offset = self.extents.get(name).map(|(bytes, _)| bytes.start);
+        Ok(Written { name: name.clone(), dims: dims.clone(), cell: *cell, datatype, offset })
     }
 
     fn failed(&self, cause: &hdf5::Error) -> Error {
-        unwritable(ErrorKind::Io, self.path(), &raw::cause(cause))
+        unwritable(ErrorKind::Io, &self.path, &raw::cause(cause))
     }
 
     /// Fills a dataset. Every rank must call it.
@@ -133,15 +197,15 @@ impl Output {
         })
     }
 
-    /// Starts to fill a dataset while the ranks go on, unless it needs HDF5 or MPI-IO, which they cannot leave to a
+    /// Starts to fill and flush a dataset while the ranks go on, unless it needs HDF5 or MPI-IO, which they cannot leave to a
     /// thread: to convert its elements, or to join short runs. All ranks decide alike.
     pub fn write_behind(&self, slot: &Slot, tile: &Arc<OwnedTile>) -> Option<Errand> {
         const LEAST_RUN: usize = 4096;
         let (size, columns) = (slot.cell.size(), tile.layout.axis(1));
         let has_long_runs =
             columns.procs() == 1 || columns.is_in_order() && columns.max_local_len() * size >= LEAST_RUN;
-        let start = *self.offsets.get(&slot.name).filter(|_| has_long_runs)?;
-        let (temporary, path, tile) = (self.temporary.clone(), self.path().to_owned(), tile.clone());
+        let start = self.extents.get(&slot.name).filter(|(_, is_plain)| *is_plain && has_long_runs)?.0.start;
+        let (temporary, path, tile) = (self.temporary.clone(), self.path.clone(), tile.clone());
         Some(Errand::start(&self.comm, "write behind", slot.name.clone(), move |leash| {
             let failed = |cause: std::io::Error| unwritable(ErrorKind::Io, &path, &cause);
             let (file, tile) = (
@@ -163,16 +227,26 @@ impl Output {
                     }
                 }
                 Ok(())
-            })
+            })?;
+            leash.flush(&file).map_err(failed)
         }))
+    }
+
+    /// Starts to bring what this rank has written to the disk. Each node has a cache of its own.
+    pub fn flush(&self) -> Errand {
+        let (temporary, path) = (self.temporary.clone(), self.path.clone());
+        Errand::start(&self.comm, "write behind", "flush".into(), move |leash| {
+            std::fs::File::open(temporary)
+                .and_then(|file| leash.flush(&file))
+                .map_err(|cause| unwritable(ErrorKind::Io, &path, &cause))
+        })
     }
 
     /// Gives each named dataset its attributes, and the file its name. Every rank must call it.
     pub fn finish<'a>(
-        self,
-        notes: impl Iterator<Item = (&'a str, Vec<(&'static str, Attribute)>)>,
+        &self,
+        notes: impl Iterator<Item = (&'a str, &'a [(String, Attribute)])>,
     ) -> Result<PathBuf> {
-        let failed = |cause: std::io::Error| unwritable(ErrorKind::Io, self.path(), &cause);
         self.comm.on_first("finish the output", || {
             let annotated = raw::open(&self.temporary, OpenMode::ReadWrite).and_then(|file| {
                 for (name, attributes) in notes {
@@ -183,74 +257,45 @@ impl Output {
             });
             annotated.map_err(|cause| self.failed(&cause))
         })?;
-        // Each node has its own cache, and the name must not reach the disk before the data.
-        self.comm.agree_on(
-            "flush the output",
-            std::fs::File::open(&self.temporary).and_then(|file| file.sync_all()).map_err(failed),
-        )?;
+        // The name must not reach the disk before the data.
+        self.flush().finish(&self.comm)?;
         self.comm.on_first("rename the output", || {
-            self.destination.check()?;
-            if let Ok(earlier) = std::fs::metadata(self.path()) {
+            self.own.iter().try_for_each(|(destination, _)| destination.check())?;
+            if let Ok(earlier) = std::fs::metadata(&self.path) {
                 // Some file systems have no permissions to set.
                 let _ = std::fs::set_permissions(&self.temporary, earlier.permissions());
             }
-            std::fs::rename(&self.temporary, self.path()).map_err(failed)
+            std::fs::rename(&self.temporary, &self.path)
+                .map_err(|cause| unwritable(ErrorKind::Io, &self.path, &cause))?;
+            self.keep(false);
+            self.path.parent().into_iter().for_each(flush_folder);
+            Ok(())
         })?;
-        Ok(self.path().into())
+        Ok(self.path.clone())
     }
 }
 
 impl Drop for Output {
     fn drop(&mut self) {
-        // Every rank tries, since the job may end before rank 0 gets here. After `finish` it is gone.
-        let _ = std::fs::remove_file(&self.temporary);
-    }
-}
-
-fn unwritable(kind: ErrorKind, path: &Path, why: &dyn fmt::Display) -> Error {
-    Error::new(kind, format!("cannot write {}: {why}", path.display()))
-}
-
-/// The absolute name of the file that `path` leads to, so that a link is written through.
-fn resolve(path: &Path) -> std::io::Result<PathBuf> {
-    const MOST_LINKS: usize = 40;
-    let mut path = std::path::absolute(path)?;
-    for _ in 0..MOST_LINKS {
-        let Ok(target) = path.read_link() else { break };
-        path = path.parent().unwrap_or(&path).join(target);
-    }
-    match (path.parent(), path.file_name()) {
-        (Some(folder), Some(name)) if !path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
-            let missing = |cause| std::io::Error::other(format!("the folder {}: {cause}", folder.display()));
-            Ok(folder.canonicalize().map_err(missing)?.join(name))
+        if let Some((_, draft)) = self.own.take().filter(|_| !self.is_kept.get()) {
+            draft.remove();
         }
-        _ => Err(std::io::Error::other("it names a folder")),
     }
 }
 
-impl Destination {
-    fn check(&self) -> Result<()> {
-        let name = self.path.display();
-        let existing = match std::fs::metadata(&self.path) {
-            Ok(existing) => existing,
-            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Ok(()),
-            Err(cause) => return Err(unwritable(ErrorKind::Invalid, &self.path, &cause)),
-        };
-        ensure!(existing.is_file(), "cannot write {name}: it exists and is not a file");
-        let is_it = |other: Metadata| (other.dev(), other.ino()) == (existing.dev(), existing.ino());
-        let is_input = self.inputs.iter().any(|input| std::fs::metadata(input).is_ok_and(is_it));
-        ensure!(
-            self.force || !is_input,
-            "the output {name} is a file that the job reads; name another, or give --force"
-        );
-        let is_ours =
-            || raw::open(&self.path, OpenMode::Read).is_ok_and(|file| file.attr(FORMAT_KEY).is_ok());
-        ensure!(
-            self.force || is_ours(),
-            "{name} exists and is not a Rankweave output; name another, or give --force"
-        );
-        Ok(())
+/// Gives the file `old` all that is not a dataset's elements from the file `fresh`, and removes that. So `old` is
+/// sound whatever a crash has done to it, and can have other datasets behind those that it keeps.
+fn transplant(fresh: &Path, old: &std::fs::File, extents: &Extents) -> std::io::Result<()> {
+    let (source, mut at) = (std::fs::File::open(fresh)?, 0);
+    let (len, mut elements) =
+        (source.metadata()?.len(), Vec::from_iter(extents.values().map(|(bytes, _)| bytes.clone())));
+    elements.sort_by_key(|bytes| bytes.start);
+    for bytes in elements.into_iter().chain(std::iter::once(len..len)) {
+        let mut between = vec![0; (bytes.start - at) as usize];
+        source.read_exact_at(&mut between, at).and_then(|()| old.write_all_at(&between, at))?;
+        at = bytes.end;
     }
+    old.set_len(len).and_then(|()| std::fs::remove_file(fresh))
 }
 
 fn usual_type(cell: Cell) -> hdf5::Result<Option<Datatype>> {
@@ -260,12 +305,10 @@ fn usual_type(cell: Cell) -> hdf5::Result<Option<Datatype>> {
     }
 }
 
-/// Every dataset gets its place at once, so that writing it changes nothing else in the file.
-fn lay_out(path: &Path, job: &str, slots: &[&Slot]) -> hdf5::Result<BTreeMap<String, u64>> {
-    let (file, mut offsets) = (raw::open(path, OpenMode::CreateExcl)?, BTreeMap::new());
-    file.new_attr::<i64>().create(FORMAT_KEY)?.write_scalar(&FORMAT)?;
-    annotate(&file, "rankweave_version", &Attribute::Text(env!("CARGO_PKG_VERSION").into()))?;
-    annotate(&file, "job", &Attribute::Text(job.into()))?;
+/// Every dataset gets its place at once, so that writing it changes nothing else in the file. That place depends
+/// only on the slots before it.
+fn lay_out(path: &Path, job: &str, slots: &[&Slot]) -> hdf5::Result<Extents> {
+    let (file, mut extents) = (raw::open(path, OpenMode::Create)?, Extents::new());
     for slot in slots {
         let datatype = slot.datatype.clone().or(usual_type(slot.cell)?).ok_or("a record has no type")?;
         let builder = file
@@ -273,10 +316,14 @@ fn lay_out(path: &Path, job: &str, slots: &[&Slot]) -> hdf5::Result<BTreeMap<Str
             .no_chunk()
             .alloc_time(Some(AllocTime::Early))
             .fill_time(FillTime::Never);
-        let offset = builder.empty_as(datatype).shape(&slot.dims[..]).create(&*slot.name)?.offset();
-        offsets.extend(offset.filter(|_| slot.datatype.is_none()).map(|offset| (slot.name.clone(), offset)));
+        let dataset = builder.empty_as(datatype).shape(&slot.dims[..]).create(&*slot.name)?;
+        let bytes = dataset.offset().map(|start| start..start + dataset.storage_size());
+        extents.extend(bytes.map(|bytes| (slot.name.clone(), (bytes, slot.datatype.is_none()))));
     }
-    close(file).map(|()| offsets)
+    file.new_attr::<i64>().create(FORMAT_KEY)?.write_scalar(&FORMAT)?;
+    annotate(&file, "rankweave_version", &Attribute::Text(env!("CARGO_PKG_VERSION").into()))?;
+    annotate(&file, "job", &Attribute::Text(job.into()))?;
+    close(file).map(|()| extents)
 }
 
 fn close(file: File) -> hdf5::Result<()> {

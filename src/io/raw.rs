@@ -254,6 +254,21 @@ pub(super) fn type_of(dataset: &Dataset) -> hdf5::Result<Datatype> {
     sync(|| unsafe { hdf5::from_id(h5check(h5t::H5Tcopy(dataset.id()))?) })
 }
 
+pub(super) fn encode_type(datatype: &Datatype) -> hdf5::Result<Vec<u8>> {
+    let mut len = 0;
+    // SAFETY: the type is live, and the buffer has the length that the first call gives.
+    sync(|| unsafe {
+        h5check(h5t::H5Tencode(datatype.id(), null_mut(), &mut len))?;
+        let mut bytes = vec![0u8; len];
+        h5check(h5t::H5Tencode(datatype.id(), bytes.as_mut_ptr().cast(), &mut len)).map(|_| bytes)
+    })
+}
+
+pub(super) fn decode_type(bytes: &[u8]) -> hdf5::Result<Datatype> {
+    // SAFETY: the bytes are from `encode_type`, by way of a file that only this user can write.
+    sync(|| unsafe { hdf5::from_id(h5check(h5t::H5Tdecode1(bytes.as_ptr().cast()))?) })
+}
+
 /// The first filter of a dataset that this HDF5 cannot undo.
 pub(super) fn missing_filter(dataset: &Dataset) -> hdf5::Result<Option<String>> {
     // SAFETY: the list is live, and the name's buffer is longer than stated and so ends in a NUL.

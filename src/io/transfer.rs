@@ -7,13 +7,13 @@ use std::path::Path;
 
 use hdf5::{Dataset, Datatype, File, OpenMode, PropertyList};
 
+use super::Leash;
 use super::raw::{self, Buffer};
 use super::selection::{Stripes, pieces};
-use super::{Leash, watchdog};
 use crate::comm::{Ballot, Comm};
 use crate::error::{Error, Result};
 use crate::layout::Layout;
-
+use crate::transport::mpi::Library;
 use crate::transport::progress;
 
 /// A dataset, and how to report a failure with it.
@@ -123,7 +123,8 @@ impl Target<'_> {
     /// Makes an HDF5 call, which all ranks make together if `is_collective`.
     fn together<T>(&self, comm: &Comm, is_collective: bool, call: impl FnOnce() -> T) -> T {
         if is_collective {
-            watchdog::guarded(comm, self.path, self.mode != OpenMode::Read, call)
+            let _mpi = Library::lock();
+            comm.watchdog().guard(&format!("in MPI-IO on {}", self.path.display()), call)
         } else {
             call()
         }
@@ -155,6 +156,7 @@ impl Target<'_> {
                 return Ok(());
             }
             outcome = open.map_or(Ok(()), |open| self.round(comm, open, piece.as_ref(), step));
+            progress::note_work();
         }
     }
 

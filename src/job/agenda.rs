@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::Job;
+use super::checkpoint::Finished;
 use super::report::joined;
 use super::source::{Origin, Promise, Promises};
 use super::step::{Footprint, Prepared, Setting, total};
@@ -14,6 +15,8 @@ use crate::comm::Comm;
 use crate::device::{Backend, available_host_memory};
 use crate::error::{Result, bytes, ensure, error};
 use crate::gemm::{GemmSchedule, Machine};
+use crate::io::Written;
+use crate::layout::{Axis, Layout};
 
 /// What a forecast takes a GPU to have, if it has seen none.
 const ASSUMED_GPU: usize = 64 << 30;
@@ -107,6 +110,9 @@ pub(super) struct Item {
 }
 
 pub(super) struct Agenda<'a> {
+    /// The results of the steps that an earlier run has finished. Those that are used again will be on the host.
+    pub restored: Vec<Promise>,
+    /// The other steps.
     pub items: Vec<Item>,
     /// The last step that uses each result.
     pub last_use: FxHashMap<&'a str, usize>,
@@ -114,12 +120,12 @@ pub(super) struct Agenda<'a> {
 
 impl<'a> Agenda<'a> {
     /// Every rank must call it.
-    pub fn new(job: &'a Job, comm: &Comm, target: &Target) -> Result<Self> {
+    pub fn new(job: &'a Job, comm: &Comm, target: &Target, finished: &[Finished]) -> Result<Self> {
         let fingerprint =
             BuildHasherDefault::<DefaultHasher>::new().hash_one((&job.text, &job.overrides.settings));
         comm.agree_on(&format!("the job with checksum {fingerprint:016x}"), Ok(()))?;
         let mut last_use = FxHashMap::default();
-        for (index, entry) in job.steps.iter().enumerate() {
+        for (index, entry) in job.steps.iter().enumerate().skip(finished.len()) {
             for source in entry.step.sources() {
                 if let Origin::Result(name) = &source.origin {
                     last_use.insert(&**name, index);
@@ -129,7 +135,25 @@ impl<'a> Agenda<'a> {
         let (mut items, mut promises) = (Vec::<Item>::new(), Promises::default());
         // The results that are being kept, and those that each step is the last to use.
         let (mut kept, mut released) = (Footprint::default(), vec![Footprint::default(); job.steps.len()]);
-        for (index, entry) in job.steps.iter().enumerate() {
+        let restore = |written: &Written| {
+            let slot = written.slot()?;
+            let rows = Layout::of_rows(
+                Axis::even(slot.dims[0], target.machine.ranks),
+                slot.dims.get(1).copied().unwrap_or(1),
+            );
+            Ok(Promise::new(slot, rows, true))
+        };
+        let restored =
+            finished.iter().flat_map(|step| &step.results).map(restore).collect::<Result<Vec<_>>>();
+        let restored = comm.agree_on("restore results", restored)?;
+        for promise in &restored {
+            if let Some(&last) = last_use.get(&*promise.slot.name) {
+                [kept, released[last]] =
+                    [kept, released[last]].map(|sum| [sum, promise.footprint()].into_iter().sum());
+            }
+            promises.insert(promise.slot.name.clone(), promise.clone());
+        }
+        for (index, entry) in job.steps.iter().enumerate().skip(finished.len()) {
             let later = |name: &str| last_use.get(name).copied().filter(|&last| last > index);
             let (available, is_used_later) =
                 (target.available.device - kept.device, later(&entry.step.results()[0]).is_some());
@@ -175,7 +199,7 @@ impl<'a> Agenda<'a> {
                 (items[index].memory, items[index].overlaps) = (memory, true);
             }
         }
-        Ok(Self { items, last_use })
+        Ok(Self { restored, items, last_use })
     }
 
     pub fn forecast(&self, job: &Job, target: &Target) -> Forecast {
@@ -194,7 +218,7 @@ impl<'a> Agenda<'a> {
                 host_memory: target.host_part(*memory),
             }
         };
-        let steps: Vec<_> = self.items.iter().enumerate().map(step).collect();
+        let steps: Vec<_> = (job.steps.len() - self.items.len()..).zip(&self.items).map(step).collect();
         let peak = |of: fn(&StepForecast) -> usize| steps.iter().map(of).fold(0, usize::max);
         let (device_memory, host_memory) = (peak(|step| step.device_memory), peak(|step| step.host_memory));
         Forecast { ranks: target.machine.ranks, backend: target.backend, device_memory, host_memory, steps }

@@ -2,6 +2,7 @@
 
 mod agenda;
 mod alltoallv;
+mod checkpoint;
 mod collective;
 mod gemm;
 mod plan;
@@ -26,6 +27,7 @@ use tree::{Node, Place};
 
 use crate::comm::{Comm, LibraryInfo, Options};
 use crate::error::{Error, Result};
+use crate::io::{Destination, Output};
 
 type Parse = fn(&Node) -> Result<Box<dyn Step>>;
 
@@ -62,6 +64,8 @@ pub struct Job {
 struct Entry {
     op: &'static str,
     place: Place,
+    /// Its keys and values, however they were typed, but for those that say only how it is to be run.
+    essence: String,
     step: Box<dyn Step>,
 }
 
@@ -99,7 +103,7 @@ impl Job {
         Run::start(self, comm)
     }
 
-    /// Checks the job against its files, and says what it would do, without computing or writing anything.
+    /// Checks the job against its files and its output's folder, and says what it would do, without computing anything.
     ///
     /// With `ranks`, it is for so many ranks, each with a device like this rank's or as the job asks. The routing of an
     /// exchange is then taken to be even. Every rank must call it.
@@ -108,7 +112,9 @@ impl Job {
         if let Some(ranks) = ranks {
             target = target.imagined(self, comm, ranks).map_err(Error::agreed)?;
         }
-        Ok(Agenda::new(self, comm, &target)?.forecast(self, &target))
+        let (finished, _) = run::earlier_work(self, comm)?;
+        let forecast = Agenda::new(self, comm, &target, &finished)?.forecast(self, &target);
+        comm.on_first("try the output", || Output::probe(&self.destination()?)).map(|()| forecast)
     }
 
     /// Starts the job, runs every step and finishes it.
@@ -125,7 +131,7 @@ impl Job {
 
     /// Names the step, and its line unless the failure has a line of its own.
     fn blame(&self, index: usize, failure: Error) -> Error {
-        let Entry { op, place, step } = &self.steps[index];
+        let Entry { op, place, step, .. } = &self.steps[index];
         let mut places =
             step.sources().into_iter().map(|source| &source.place).chain(step.plan().map(|plan| &plan.place));
         let has_place = places.any(|place| failure.to_string().starts_with(&place.to_string()));
@@ -138,15 +144,24 @@ impl Job {
         &self.output
     }
 
-    /// Every file that the job reads.
-    fn inputs(&self) -> Vec<PathBuf> {
-        let sources = self.steps.iter().flat_map(|entry| entry.step.sources());
-        let data = sources.flat_map(|source| match &source.origin {
-            Origin::File { path, dataset, .. } => crate::io::files_behind(path, dataset),
-            _ => Vec::new(),
-        });
+    /// Every file that the steps read.
+    fn data_files(&self) -> BTreeSet<PathBuf> {
+        let origins = self.steps.iter().flat_map(|entry| entry.step.sources()).map(|source| &source.origin);
+        let datasets = BTreeSet::from_iter(origins.filter_map(|origin| {
+            if let Origin::File { path, dataset, .. } = origin { Some((path, dataset)) } else { None }
+        }));
         let plans = self.steps.iter().filter_map(|entry| entry.step.plan()).map(|plan| plan.path.clone());
-        data.chain(plans).chain([self.path.clone()]).chain(self.overrides.profile.clone()).collect()
+        datasets
+            .into_iter()
+            .flat_map(|(path, dataset)| crate::io::files_behind(path, dataset))
+            .chain(plans)
+            .collect()
+    }
+
+    fn destination(&self) -> Result<Destination> {
+        let inputs =
+            self.data_files().into_iter().chain([self.path.clone()]).chain(self.overrides.profile.clone());
+        Destination::new(&self.output, inputs.collect(), Some(self.overrides.force))
     }
 }
 
@@ -161,7 +176,8 @@ impl Entry {
             return Err(node.place.error("the step needs the key `op`"));
         };
         let (op, _, parse) = op.choice(&OPS.map(|kind| (kind.0, kind)))?;
-        Ok(Self { op, place: node.place.clone(), step: parse(node)? })
+        const MANNER: &[&str] = &["grid", "block", "transfer", "stationary", "panel", "look_ahead", "verify"];
+        Ok(Self { op, place: node.place.clone(), step: parse(node)?, essence: node.essence(MANNER) })
     }
 }
 

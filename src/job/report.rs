@@ -68,7 +68,7 @@ pub(super) fn joined<T: ToString>(items: &[T], separator: &str) -> String {
 
 impl StepReport {
     /// What the output file records with the result.
-    pub(super) fn attributes(&self) -> Vec<(&'static str, Attribute)> {
+    pub(super) fn attributes(&self) -> Vec<(String, Attribute)> {
         let mut all = vec![
             ("op", Attribute::Text(self.op.into())),
             ("backend", Attribute::Text(self.backend.to_string())),
@@ -84,7 +84,7 @@ impl StepReport {
         );
         all.extend(self.energy_joules.map(|joules| ("energy_joules", Attribute::Real(joules))));
         all.extend(self.residual.map(|residual| ("residual", Attribute::Real(residual))));
-        all
+        all.into_iter().map(|(key, value)| (key.into(), value)).collect()
     }
 }
 

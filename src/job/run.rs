@@ -2,76 +2,125 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
 
 use super::Job;
 use super::agenda::{Agenda, Target};
+use super::checkpoint::{Checkpoint, Entry, Finished, Identity};
 use super::report::StepReport;
-use super::source::Results;
+use super::source::{Array, Promise, Results};
 use super::step::{Phase, timed};
 use crate::comm::Comm;
 use crate::device::Thrift;
-use crate::error::{Error, Result};
-use crate::io::{Errand, Output};
-use crate::transport::Route;
+use crate::error::{Error, ErrorKind, Result, counted};
+use crate::io::{Attribute, Input, Output};
+use crate::matrix::OwnedTile;
+use crate::transport::{Route, progress};
 
 /// A [`Job`] that has been checked, to be run a step at a time. Every rank must make the same calls.
 ///
-/// Dropping it before [`finish`](Self::finish) leaves no file behind, and an earlier output intact.
+/// An earlier output stays intact until [`finish`](Self::finish). If a step fails, and not for bad input, the steps
+/// before it are kept for [`Overrides::resume`](crate::Overrides::resume). Otherwise dropping it leaves nothing new behind.
 pub struct Run<'a> {
     job: &'a Job,
     agenda: Agenda<'a>,
-    /// The writing of the latest result, if that goes on during the next step.
-    writing: Option<Errand>,
+    /// The saving of the latest step, which may go on during the next.
+    saving: Option<progress::Background<Result<()>>>,
     results: Results,
-    reports: Vec<StepReport>,
+    /// For each step that is done, the attributes of its result.
+    notes: Vec<Vec<(String, Attribute)>>,
     failure: Option<Error>,
-    output: Output,
+    output: Rc<Output>,
     /// If a step needs nearly all device memory, neither it nor a result that is kept can afford any slack.
     _thrift: Option<Thrift>,
     comm: Comm,
 }
 
+/// What a job has to go on from, and where that is on rank 0. Every rank must call it.
+pub(super) fn earlier_work(job: &Job, comm: &Comm) -> Result<(Vec<Finished>, Option<Checkpoint>)> {
+    let mut checkpoint = None;
+    let finished = comm.on_first("look for finished steps", || {
+        let path = job.destination()?.path;
+        checkpoint = job
+            .overrides
+            .resume
+            .then(|| Checkpoint::to_resume(&path, &Identity::of(job)))
+            .transpose()?
+            .flatten();
+        Ok(checkpoint.as_ref().map_or(Vec::new(), |found| found.finished.clone()))
+    })?;
+    Ok((finished, checkpoint))
+}
+
 impl<'a> Run<'a> {
     pub(super) fn start(job: &'a Job, comm: &Comm) -> Result<Self> {
-        let agenda = Agenda::new(job, comm, &Target::of(comm)?)?;
-        let slots: Vec<_> =
-            agenda.items.iter().flat_map(|item| item.step.promises()).map(|promise| promise.slot).collect();
-        let slots: Vec<_> = slots.iter().map(|slot| &**slot).collect();
-        let inputs = if comm.rank() == 0 { job.inputs() } else { Vec::new() };
-        let output = Output::create(comm, &job.output, inputs, job.overrides.force, &job.text, &slots)?;
-        let (results, reports) = (Results::default(), Vec::new());
+        let (finished, checkpoint) = earlier_work(job, comm)?;
+        let agenda = Agenda::new(job, comm, &Target::of(comm)?, &finished)?;
+        let promises = Vec::from_iter(
+            agenda.restored.iter().cloned().chain(agenda.items.iter().flat_map(|item| item.step.promises())),
+        );
+        let slots = Vec::from_iter(promises.iter().map(|promise| &*promise.slot));
+        let kept = Vec::from_iter(finished.iter().flat_map(|step| &step.results));
+        let output = Output::create(comm, &job.text, &slots, &kept, || {
+            let destination = job.destination()?;
+            clear_away(&destination.path, checkpoint.is_none());
+            Ok((destination, checkpoint.map(|checkpoint| checkpoint.draft)))
+        })?;
+        if finished.is_empty() {
+            comm.on_first("start the journal", || {
+                Identity::of(job).entries().iter().try_for_each(|entry| output.note(entry))
+            })?;
+        }
         let _thrift = agenda.items.iter().any(|item| item.is_tight).then(|| Thrift::new(comm.device()));
+        let mut results = Results::default();
+        for Promise { slot, layout, .. } in
+            agenda.restored.iter().filter(|promise| agenda.last_use.contains_key(&*promise.slot.name))
+        {
+            let stored = Array::File(Input::inspect(comm, output.unfinished(), &slot.name, None)?);
+            results.insert(slot.name.clone(), stored.load(comm, &results, layout, slot.cell, true)?.into());
+        }
+        let notes = finished.into_iter().map(|step| step.attributes).collect();
         Ok(Self {
-            _thrift,
             job,
             agenda,
-            writing: None,
+            saving: None,
             results,
-            reports,
+            notes,
             failure: None,
-            output,
+            output: output.into(),
+            _thrift,
             comm: comm.clone(),
         })
     }
 
+    /// How many steps an earlier run had finished, which are not run again.
+    pub fn resumed_steps(&self) -> usize {
+        self.job.steps.len() - self.agenda.items.len()
+    }
+
     /// Runs the next step and writes its result, which may go on during the step after. Returns `None` when there is no next step.
     pub fn step(&mut self) -> Result<Option<StepReport>> {
-        let index = self.reports.len();
+        let index = self.notes.len();
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
-        } else if index == self.agenda.items.len() {
+        } else if index == self.job.steps.len() {
             return Ok(None);
         }
-        let report =
-            self.run(index).map_err(|failure| self.failure.insert(self.job.blame(index, failure)).clone())?;
-        self.reports.push(report.clone());
-        Ok(Some(report))
+        self.run(index).map(Some).map_err(|failure| {
+            // If the ranks are still in step, the step before can still be saved.
+            if let Some(saving) = self.saving.take().filter(|_| failure.is_agreed()) {
+                let _ = saving.wait();
+            }
+            self.output.keep(self.resumed_steps() > 0 || index > 0 && failure.kind() != ErrorKind::Invalid);
+            self.failure.insert(self.job.blame(index, failure)).clone()
+        })
     }
 
     fn run(&mut self, index: usize) -> Result<StepReport> {
-        let (comm, item, entry) = (&self.comm, &self.agenda.items[index], &self.job.steps[index]);
-        let (step, next) = (&item.step, self.agenda.items.get(index + 1));
-        let promises = step.promises();
+        let (comm, entry, items) =
+            (&self.comm, &self.job.steps[index], &self.agenda.items[index - self.resumed_steps()..]);
+        let (item, next, promises) = (&items[0], items.get(1), items[0].step.promises());
         let main = &promises[0].slot;
         log::info!("step {}: {} -> {}", index + 1, entry.op, main.name);
         let mut report = StepReport {
@@ -90,32 +139,104 @@ impl<'a> Run<'a> {
             ..StepReport::default()
         };
         let loaded = || next.filter(|_| item.overlaps).map_or(Ok(()), |next| next.step.load_ahead(comm));
-        let tiles = step.run(comm, &self.results, &mut report, &loaded)?;
-        timed(comm, &mut report, Phase::Write, || {
-            self.writing.take().map_or(Ok(()), |earlier| earlier.finish(comm))?;
-            for (nth, (promise, tile)) in promises.iter().zip(&tiles).enumerate() {
-                let can_wait = nth == 0 && next.is_some_and(|next| next.overlaps);
-                match can_wait.then(|| self.output.write_behind(&promise.slot, tile)).flatten() {
-                    Some(errand) => self.writing = Some(errand),
-                    None => self.output.write(&promise.slot, &tile.borrow())?,
-                }
-            }
-            Ok(())
+        let tiles = item.step.run(comm, &self.results, &mut report, &loaded)?;
+        let (attributes, can_wait, comm) =
+            (report.attributes(), next.is_some_and(|next| next.overlaps), comm.clone());
+        timed(&comm, &mut report, Phase::Write, || {
+            self.save(index, &promises, &tiles, attributes, can_wait)
         })?;
         self.results.extend(promises.iter().map(|promise| promise.slot.name.clone()).zip(tiles));
         self.results.retain(|name, _| self.agenda.last_use.get(&**name).is_some_and(|&last| last > index));
         Ok(report)
     }
 
+    /// Writes a step's results, and once they are on the disk notes that in the journal. With `can_wait`, a large one
+    /// is left to do so during the next step.
+    fn save(
+        &mut self,
+        index: usize,
+        promises: &[Promise],
+        tiles: &[Arc<OwnedTile>],
+        attributes: Vec<(String, Attribute)>,
+        can_wait: bool,
+    ) -> Result<()> {
+        let (comm, output) = (self.comm.clone(), self.output.clone());
+        self.saving.take().map_or(Ok(()), progress::Background::wait)?;
+        let is_large = promises[0].bytes() > comm.limits().slab / 4;
+        promises
+            .iter()
+            .zip(tiles)
+            .skip(1)
+            .try_for_each(|(promise, tile)| output.write(&promise.slot, &tile.borrow()))?;
+        let errand =
+            match (can_wait && is_large).then(|| output.write_behind(&promises[0].slot, &tiles[0])).flatten()
+            {
+                Some(errand) => errand,
+                None => output.write(&promises[0].slot, &tiles[0].borrow()).map(|()| output.flush())?,
+            };
+        let slots = Vec::from_iter(promises.iter().map(|promise| promise.slot.clone()));
+        let keys = [comm.next_key(), comm.next_key()];
+        self.notes.push(attributes.clone());
+        let saving = progress::Background::start(async move {
+            errand.settle(&comm, keys[0]).await?;
+            let note = || {
+                let results = slots.iter().map(|slot| output.written(slot)).collect::<Result<_>>()?;
+                output.note(&Entry::Step(Finished { number: index + 1, results, attributes }))
+            };
+            comm.confirm(keys[1], "note a step", if comm.rank() == 0 { note() } else { Ok(()) }).await
+        });
+        // A small result is safe by the time that it is reported.
+        if is_large {
+            self.saving = Some(saving)
+        } else {
+            saving.wait()?
+        }
+        Ok(())
+    }
+
     /// Runs the steps that are left, and gives the output file its name, which it returns.
     pub fn finish(mut self) -> Result<PathBuf> {
         while self.step()?.is_some() {}
-        self.output.finish(self.reports.iter().map(|report| (&*report.result, report.attributes())))
+        self.output.keep(true);
+        self.saving.take().map_or(Ok(()), progress::Background::wait)?;
+        let names = Vec::from_iter(self.job.steps.iter().map(|entry| entry.step.results().swap_remove(0)));
+        let path =
+            self.output.finish(names.iter().map(|name| &**name).zip(self.notes.iter().map(Vec::as_slice)))?;
+        if self.comm.rank() == 0 {
+            // What earlier runs have left is out of date now.
+            Checkpoint::all_of(&path)
+                .into_iter()
+                .filter(|left| left.draft.is_in_use == Some(false))
+                .for_each(|left| left.draft.remove());
+        }
+        Ok(path)
+    }
+}
+
+/// Removes the drafts of an output that were left with nothing finished, and with `warns` tells of the others.
+fn clear_away(output: &std::path::Path, warns: bool) {
+    for left in Checkpoint::all_of(output).into_iter().filter(|left| left.draft.is_in_use == Some(false)) {
+        if !left.has_worth() {
+            left.draft.remove();
+        } else if warns {
+            let (folder, steps) = (left.draft.folder.display(), counted(left.finished.len(), "step"));
+            log::warn!(
+                "{folder} has {steps} of an earlier run, for --resume; it is removed when this run has finished"
+            );
+        }
+    }
+}
+
+impl Drop for Run<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() && !self.notes.is_empty() {
+            self.output.keep(true);
+        }
     }
 }
 
 impl fmt::Debug for Run<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Run({} of {} steps done)", self.reports.len(), self.agenda.items.len())
+        write!(f, "Run({} of {} steps done)", self.notes.len(), self.job.steps.len())
     }
 }

@@ -46,6 +46,7 @@ pub struct Overrides {
     pub(super) profile: Option<PathBuf>,
     pub(super) output: Option<PathBuf>,
     pub(super) force: bool,
+    pub(super) resume: bool,
 }
 
 impl Overrides {
@@ -72,6 +73,13 @@ impl Overrides {
     #[must_use]
     pub fn force(self, force: bool) -> Self {
         Self { force, ..self }
+    }
+
+    /// Whether to go on after the steps that an earlier run has finished, if it has left any. That is refused if the
+    /// steps or their files have changed.
+    #[must_use]
+    pub fn resume(self, resume: bool) -> Self {
+        Self { resume, ..self }
     }
 
     /// The options that the profile and the settings give without a job.

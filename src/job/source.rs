@@ -12,7 +12,7 @@ use crate::comm::Comm;
 use crate::device::{Space, Staging};
 use crate::element::{Scalar, ScalarType, uniform, with_scalar};
 use crate::error::{Result, error};
-use crate::io::{Cell, Errand, Input, Number, Order, Slot, convert};
+use crate::io::{Cell, Errand, Input, Number, Order, Slot, check_exact, convert};
 use crate::layout::{Grid, Layout};
 use crate::matrix::{OwnedTile, Tile, redistribute};
 use std::sync::Arc;
@@ -96,10 +96,16 @@ pub(super) struct Promise {
     pub layout: Layout,
     /// Whether the real layout depends on data that has yet to be computed.
     pub is_guess: bool,
+    /// Whether the step that takes it as another type may round it.
+    pub may_round: bool,
     pub on_host: bool,
 }
 
 impl Promise {
+    pub fn new(slot: Slot, layout: Layout, on_host: bool) -> Self {
+        Self { slot: slot.into(), layout, is_guess: false, may_round: true, on_host }
+    }
+
     pub fn footprint(&self) -> Footprint {
         Footprint::of(self.bytes(), self.on_host)
     }
@@ -127,6 +133,15 @@ pub(super) enum Array {
 }
 
 impl Array {
+    /// As [`Input::unrounded`].
+    pub fn unrounded(self) -> Result<Self> {
+        match self {
+            Self::File(input) => input.unrounded().map(Self::File),
+            Self::Result(promise) => Ok(Self::Result(Promise { may_round: false, ..promise })),
+            random => Ok(random),
+        }
+    }
+
     pub fn shape(&self) -> [usize; 2] {
         match self {
             Self::File(input) => input.shape(),
@@ -198,7 +213,7 @@ impl Array {
         match (self, cell) {
             (Self::File(input), _) => input.read(&tile, cell, None),
             (Self::Random { seed, .. }, _) => comm.agree_on("load", fill_random(&tile, cell, *seed)),
-            (Self::Result(Promise { slot, .. }), Cell::Number(Number::Scalar(scalar)))
+            (Self::Result(Promise { slot, may_round, .. }), Cell::Number(Number::Scalar(scalar)))
                 if slot.cell != cell =>
             {
                 let (moved, number) = (
@@ -206,7 +221,15 @@ impl Array {
                     self.number()?.expect("a result is not random"),
                 );
                 redistribute(&results[&slot.name].borrow(), &moved.borrow(), false)?;
-                comm.agree_on("load", convert_tile((number, &moved.borrow()), (scalar, &tile)))
+                let checked = if *may_round {
+                    Ok(())
+                } else {
+                    moved.borrow().read_slabs(|_, numbers| check_exact(&slot.name, number, numbers))
+                };
+                comm.agree_on(
+                    "load",
+                    checked.and_then(|()| convert_tile((number, &moved.borrow()), (scalar, &tile))),
+                )
             }
             (Self::Result(Promise { slot, .. }), _) => {
                 redistribute(&results[&slot.name].borrow(), &tile, false)

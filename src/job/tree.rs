@@ -192,6 +192,26 @@ impl Node {
         Ok(())
     }
 
+    /// A text that is the same however the tables were laid out and the numbers typed, without the keys `omitted`.
+    pub fn essence(&self, omitted: &[&str]) -> String {
+        match &self.value {
+            Value::Text(text) => format!("{text:?}"),
+            Value::Integer(integer) => integer.to_string(),
+            Value::Real(real) => real.to_string(),
+            Value::Truth(truth) => truth.to_string(),
+            Value::Array(items) => {
+                format!("[{}]", Vec::from_iter(items.iter().map(|item| item.essence(&[]))).join(","))
+            }
+            Value::Table(entries) => {
+                let kept = entries.iter().filter(|entry| !omitted.contains(&&*entry.key));
+                let mut all =
+                    Vec::from_iter(kept.map(|entry| format!("{}={}", entry.key, entry.essence(&[]))));
+                all.sort();
+                format!("{{{}}}", all.join(","))
+            }
+        }
+    }
+
     /// An error that says what this value should have been.
     pub fn expected(&self, what: impl fmt::Display) -> Error {
         let found = match &self.value {

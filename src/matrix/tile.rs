@@ -9,6 +9,7 @@ use crate::device::{Allocation, Region, Space, Staging, slabs};
 use crate::element::Element;
 use crate::error::Result;
 use crate::layout::Layout;
+use crate::transport::progress;
 
 /// A borrowed tile. As with a [`Region`], its holder answers for who may write it.
 #[derive(Clone, Debug)]
@@ -66,7 +67,7 @@ impl Tile<'_> {
     }
 
     fn slabs(&self) -> impl Iterator<Item = [Range<usize>; 2]> {
-        slabs(self.shape(), self.comm.limits().slab / self.size)
+        slabs(self.shape(), self.comm.limits().slab / self.size).inspect(|_| progress::keep_in_touch())
     }
 
     /// Shows `visit` the tile a slab at a time: its local rows and columns, and its bytes.

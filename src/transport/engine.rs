@@ -264,7 +264,7 @@ impl State {
                 Record::Access(access) => self.windows.on_access(peer, access)?,
                 Record::LetGo(window) => self.on_let_go(peer, window),
                 Record::Ping(number) => self.on_ping(peer, number),
-                Record::Here(number) => self.attendance.on_answer(peer, number),
+                Record::Here(number, is_busy) => self.attendance.on_answer(peer, number, is_busy),
                 Record::Closed => self.attendance.on_closed(peer),
                 Record::Failed(failure) => return Err(self.stop(failure)),
             }

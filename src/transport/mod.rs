@@ -17,6 +17,7 @@ mod posted;
 mod prepared;
 pub(crate) mod progress;
 mod record;
+pub(crate) mod watchdog;
 
 use std::fmt;
 

@@ -2,12 +2,14 @@
 //!
 //! The peer that a rank waits for is often itself waiting. So shortly before the timeout the rank
 //! calls the roll: ranks that are waiting answer, and those that do not are named.
+//! It also calls it at half time. If any rank answers either call that it is at work, the wait starts again.
 
 use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::engine::State;
+use super::progress;
 use super::record::Record;
 use crate::error::{Error, error};
 
@@ -23,6 +25,8 @@ pub(super) struct Attendance {
     calls: u64,
     /// The latest call that each peer has answered.
     answered: FxHashMap<usize, u64>,
+    /// The latest call that some peer has answered while it was at work.
+    busy: u64,
     /// The latest roll call that somebody missed, and who.
     absent: (u64, Vec<usize>),
     askers: FxHashSet<usize>,
@@ -31,8 +35,9 @@ pub(super) struct Attendance {
 }
 
 impl Attendance {
-    pub fn on_answer(&mut self, peer: usize, call: u64) {
+    pub fn on_answer(&mut self, peer: usize, call: u64, is_busy: bool) {
         self.answered.insert(peer, call);
+        self.busy = self.busy.max(call * u64::from(is_busy));
     }
 
     pub fn on_closed(&mut self, peer: usize) {
@@ -57,7 +62,13 @@ impl Attendance {
 impl State {
     pub(super) fn on_ping(&mut self, peer: usize, call: u64) {
         self.attendance.askers.insert(peer);
-        self.control.push(peer, Record::Here(call));
+        self.control.push(
+            peer,
+            Record::Here(
+                call,
+                peer != self.setup.rank && progress::has_worked_within(self.setup.timeout / 4),
+            ),
+        );
         if self.attendance.closing {
             self.control.push(peer, Record::Closed);
         }
@@ -89,6 +100,7 @@ pub(super) struct Patience {
     last_look: Option<Instant>,
     asked: bool,
     closed_seen: usize,
+    half_time: Option<u64>,
     roll_call: Option<u64>,
 }
 
@@ -113,11 +125,20 @@ impl Patience {
                 ));
             }
         }
-        if self.waited < timeout - ROLL_CALL.min(timeout / 4) {
+        if self.waited < timeout / 2 {
             return None;
         }
         let ranks = 0..state.setup.routes.len();
+        let half_time = *self.half_time.get_or_insert_with(|| state.ping(ranks.clone()));
+        if self.waited < timeout - ROLL_CALL.min(timeout / 4) {
+            return None;
+        }
         let call = *self.roll_call.get_or_insert_with(|| state.ping(ranks.clone()));
+        let is_there = |(peer, _): &Awaited| !state.attendance.missed(*peer, half_time);
+        if self.waited >= timeout && state.attendance.busy >= half_time && awaited(state).iter().all(is_there)
+        {
+            *self = Self::default();
+        }
         (self.waited >= timeout).then(|| {
             let absent: Vec<_> = ranks
                 .filter(|&peer| peer != state.setup.rank && state.attendance.missed(peer, call))

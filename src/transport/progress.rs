@@ -2,14 +2,15 @@
 //! other outstanding work of the process in between.
 
 use std::cell::{Cell, RefCell};
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::rc::{self, Rc};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use parking_lot::RwLock;
+use futures_util::future::MaybeDone;
+use parking_lot::{Mutex, RwLock};
 
 /// How soon it is worth looking again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,6 +53,29 @@ pub(crate) fn set_oversubscribed() {
     OVERSUBSCRIBED.store(true, Ordering::Relaxed);
 }
 
+/// When this process was last seen to compute, read or write.
+static LAST_WORK: Mutex<Option<Instant>> = Mutex::new(None);
+
+/// Says that this process is computing, reading or writing, so that its peers go on waiting for it.
+pub(crate) fn note_work() {
+    *LAST_WORK.lock() = Some(Instant::now());
+}
+
+pub(crate) fn has_worked_within(span: Duration) -> bool {
+    LAST_WORK.lock().is_some_and(|last| last.elapsed() < span)
+}
+
+/// As [`note_work`], between two parts of long work that does not wait: it also answers the peers that ask.
+pub(crate) fn keep_in_touch() {
+    note_work();
+    // The threads that work for a rank make no MPI call.
+    if std::thread::current().name() != Some(HELPER_THREAD) {
+        advance_all();
+    }
+}
+
+pub(crate) const HELPER_THREAD: &str = "rankweave-io";
+
 thread_local! {
     static HURRIED: Cell<bool> = const { Cell::new(false) };
 }
@@ -83,6 +107,34 @@ pub(crate) fn register_on_thread(work: rc::Weak<dyn ThreadWork>) {
         all.borrow_mut().retain(|other| other.strong_count() > 0);
         all.borrow_mut().push(work);
     });
+}
+
+/// A future that every wait of this thread polls. Dropping it stops that.
+pub(crate) struct Background<T>(Rc<RefCell<MaybeDone<Boxed<T>>>>);
+
+type Boxed<T> = Pin<Box<dyn Future<Output = T>>>;
+
+impl<T> ThreadWork for RefCell<MaybeDone<Boxed<T>>> {
+    fn advance(&self) -> Pace {
+        if let Ok(mut future) = self.try_borrow_mut()
+            && matches!(*future, MaybeDone::Future(_))
+        {
+            poll_once(&mut *future);
+        }
+        Pace::Idle
+    }
+}
+
+impl<T: 'static> Background<T> {
+    pub fn start(future: impl Future<Output = T> + 'static) -> Self {
+        let work = Rc::new(RefCell::new(MaybeDone::Future(Box::pin(future) as Boxed<T>)));
+        register_on_thread(Rc::downgrade(&work) as _);
+        Self(work)
+    }
+
+    pub fn wait(self) -> T {
+        wait_for(|| Pin::new(&mut *self.0.borrow_mut()).take_output())
+    }
 }
 
 /// Has every wait of this thread advance `work`, which may borrow, while `body` runs.

@@ -45,7 +45,8 @@ pub(super) enum Record {
     LetGo(u64),
     /// Asks for `Here` with the same number.
     Ping(u64),
-    Here(u64),
+    /// With whether the sender is computing, reading or writing.
+    Here(u64, bool),
     /// The sender has dropped its communicators and will post nothing more.
     Closed,
     /// The sender's engine is poisoned.

@@ -69,7 +69,7 @@ class JobTest(unittest.TestCase):
             lines += ["[[step]]", *(f"{key} = {toml(value)}" for key, value in step.items())]
         (self.folder / "job.toml").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
-    def command(self, *arguments, ranks=None, status=0, environment=()):
+    def command(self, *arguments, ranks=None, status=0, environment=(), keeps_draft=False):
         """Runs the command, alone unless `ranks` is given, and checks its exit status."""
         launcher = [MPIRUN, "-n", str(ranks)] if ranks else []
         done = subprocess.run(
@@ -85,10 +85,20 @@ class JobTest(unittest.TestCase):
         )
         # Open MPI 5 ends its own warnings with a NUL, which can land in either stream.
         done.stdout, done.stderr = (text.replace("\0", "") for text in (done.stdout, done.stderr))
-        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
+        # How a launcher tells of a signal is its own affair.
+        self.assertTrue(
+            done.returncode not in (0, 124) if status is None else done.returncode == status, done
+        )
         self.assertNotIn("panicked", done.stderr)
-        self.assertEqual(list(self.folder.rglob("*.part")), [])
+        if status in (0, 2) and not keeps_draft:
+            self.assertEqual(list(self.folder.rglob("*.part")), [])
         return done
+
+    def preload(self, name):
+        """Builds a C file, and returns the environment that puts it before the libraries."""
+        shim = self.folder / "shim.so"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, ROOT / "tests/jobs" / name, "-ldl"], check=True)
+        return {"LD_PRELOAD": str(shim)}
 
     def run_job(self, *arguments, ranks, job="job.toml", **more):
         """Returns every dataset of the output."""

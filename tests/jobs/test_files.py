@@ -1,12 +1,11 @@
 """What is read, and how the output comes into being."""
 
 import os
-import subprocess
 import unittest
 
 import h5py
 import numpy as np
-from harness import BACKENDS, CORPUS, ROOT, JobTest, alltoallv, gemm, needs_corpus, source
+from harness import BACKENDS, CORPUS, JobTest, alltoallv, gemm, needs_corpus, source
 
 RANDOM = {"random": [6, 6]}
 
@@ -48,7 +47,7 @@ class Reading(JobTest):
     def test_types_filters_links_and_axis_orders(self):
         values, cases = self.rng.integers(0, 100, (23, 17)), []
         with h5py.File(self.folder / "in.h5", "w") as file:
-            for kind in ["i1", ">i2", "i4", ">i8", "u1", "u2", ">u4", "u8", "f2", ">f2", ">f4", ">f8", "g"]:
+            for kind in ["i1", ">i2", "i4", ">i8", "u1", "u2", ">u4", "u8", "f2", ">f2", ">f4", ">f8"]:
                 file[kind] = values.astype(kind)
             for name, more in {
                 "gzip": {"compression": "gzip", "shuffle": True},
@@ -72,6 +71,23 @@ class Reading(JobTest):
         cases += [(source("matlab"), values.T), (source("matlab", order="row-major"), values)]
         cases += [(source(name, order="column-major"), values.T) for name in ("i1", ">f8", "lzf")]
         self.assert_read_as(cases, "--set", "runtime.cut_at=300")
+
+    def test_nothing_is_rounded_unless_dtype_asks(self):
+        exact, odd = np.array([[-(2**63), 2**53]]), np.array([[3, -(2**53) - 1]])
+        self.store(exact=exact, odd=odd, long=np.array([[1, 2]], "g") / 3, eye=np.eye(2, dtype="f4"))
+        self.assert_read_as([(source("exact"), exact)])
+        moved = alltoallv(source("odd"), destination=[0])
+        for words, before, a in [
+            (["/odd", "-9007199254740993", "`dtype`"], [], source("odd")),
+            (["/moved", "-9007199254740993"], [moved], {"result": "/moved"}),
+            (["/long", "16 bytes", "`dtype`"], [], source("long")),
+        ]:
+            self.write_job(*before, gemm(a, source("eye")))
+            self.assert_refused(words)
+            self.write_job(*before, gemm(a, source("eye"), dtype="f64"))
+            self.assert_same(
+                self.run_job(ranks=None)["C"], np.array([[1, 2]]) / 3 if "/long" in words else 1.0 * odd
+            )
 
     def test_what_is_no_matrix_is_refused_with_its_cause(self):
         self.store(
@@ -100,12 +116,6 @@ class Reading(JobTest):
 
 
 class Writing(JobTest):
-    def preload(self, name):
-        """Builds a C file, and returns the environment that puts it before the libraries."""
-        shim = self.folder / "shim.so"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, ROOT / "tests/jobs" / name, "-ldl"], check=True)
-        return {"LD_PRELOAD": str(shim)}
-
     def test_the_file_says_how_it_was_made(self):
         self.write_job(gemm(RANDOM, RANDOM, grid=[2, 1]))
         self.run_job(ranks=2)
@@ -129,6 +139,9 @@ class Writing(JobTest):
             self.assert_refused(["a file that the job reads"], "--output", name)
         self.assert_refused(["not a file"], "--output", self.folder, "--force")
         self.assert_refused(["folder", "missing"], "--output", "missing/out.h5")
+        self.assert_refused(
+            ["cannot write /proc/out.h5"], "--output", "/proc/out.h5", "--dry-run", ranks=None
+        )
         self.run_job("--force", ranks=2)
         self.assert_same(self.run_job("--set", "step.1.alpha=3", ranks=2)["C"], 3 * np.eye(2))
 
@@ -161,7 +174,11 @@ class Writing(JobTest):
         self.write_job(gemm(RANDOM, RANDOM))
         environment = self.preload("stop_in_write.c")
         self.assert_refused(
-            ["timed out", "MPI-IO"], "--set", "runtime.timeout=2s", status=1, environment=environment
+            ["timed out", "MPI-IO", "rank 1 has stopped"],
+            "--set",
+            "runtime.timeout=2s",
+            status=1,
+            environment=environment,
         )
 
     def test_a_failed_check_keeps_the_earlier_output(self):
@@ -172,7 +189,7 @@ class Writing(JobTest):
         done = self.assert_refused(["step 2", "NaN or infinity"], status=3)
         self.assertTrue(done.stdout.splitlines()[-1].startswith("FAILURE: step 2"), done.stdout)
         self.write_job(gemm(source("huge"), source("nan")))
-        self.assert_refused(["B holds NaN", "verify = false"])
+        self.assert_refused(["B holds NaN", "verify = false"], keeps_draft=True)
 
     def test_names_that_mpi_io_cannot_take(self):
         self.store(a=np.arange(36.0).reshape(6, 6))

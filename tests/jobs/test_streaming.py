@@ -78,7 +78,7 @@ class Schedules(JobTest):
             gemm(source("b"), source("a"), "ba"),
         ]
         self.write_job(*(step | {"transfer": "stream"} for step in steps))
-        found = self.run_job("--trace", "trace.json", ranks=2)
+        found = self.run_job("--trace", "trace.json", "--set", "runtime.cut_at=16384", ranks=2)
         for name, expected in {"ab": a @ b, "aba": a @ b @ a, "ba": b @ a}.items():
             self.assert_same(found[name], expected)
         events = [

@@ -1,7 +1,7 @@
 //! Runs a test on several ranks: the test starts its own binary again under `mpirun`.
 //!
 //! `RANKWEAVE_TEST_BACKENDS` (default `cpu,strict`) and `RANKWEAVE_TEST_TRANSPORTS` (default
-//! `ipc,mpi,mixed`; also `nccl`) choose what it runs on.
+//! `ipc,mpi,mixed`; also `nccl`) choose what it runs on. `RANKWEAVE_TEST_WRAPPER` is a command to run each rank under.
 
 use std::process::Command;
 
@@ -73,6 +73,7 @@ pub fn launch(ranks: usize, environment: &[(&str, String)]) -> Option<Ending> {
     let test = thread.name().expect("a test's thread bears its name");
     let output = Command::new(launcher())
         .args(["-n", &ranks.to_string()])
+        .args(std::env::var("RANKWEAVE_TEST_WRAPPER").unwrap_or_default().split_whitespace())
         .arg(std::env::current_exe().unwrap())
         .args([test, "--exact", "--nocapture", "--include-ignored", "--quiet"])
         .env(INSIDE, "1")

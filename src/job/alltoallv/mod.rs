@@ -153,17 +153,10 @@ impl Step for Exchange {
             Slot { name: counts, dims: vec![ranks; 2], cell: Cell::Number(Number::I64), datatype: None };
         let mut ready = Ready {
             moved: Promise {
-                slot: moved.into(),
-                layout: Layout::of_rows(balanced(rows, ranks), width),
                 is_guess: matches!(numbers, Numbers::From(Array::Result(_))),
-                on_host: false,
+                ..Promise::new(moved, Layout::of_rows(balanced(rows, ranks), width), false)
             },
-            counts: Promise {
-                slot: counts.into(),
-                layout: Layout::of_rows(Axis::even(ranks, ranks), ranks),
-                is_guess: false,
-                on_host: false,
-            },
+            counts: Promise::new(counts, Layout::of_rows(Axis::even(ranks, ranks), ranks), false),
             send,
             rule: self.rule,
             numbers,

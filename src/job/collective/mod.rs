@@ -97,8 +97,7 @@ impl Step for Call {
             comm.share("count scratch", Ok(Some(placement.scratch)))?.into_iter().fold(0, usize::max);
         let dims = if output == len { send.dims() } else { vec![ranks, output] };
         let slot = Slot { name: self.result.clone(), dims, cell, datatype };
-        let result =
-            Promise { slot: slot.into(), layout: layout(ranks, output), is_guess: false, on_host: false };
+        let result = Promise::new(slot, layout(ranks, output), false);
         Ok(Box::new(Ready { call, send, start: layout(ranks, len), result, scratch, verify: self.verify }))
     }
 }

@@ -181,10 +181,12 @@ impl Gemm {
             || Layout::blocked([m, n], grid),
             |block| Layout::block_cyclic([m, n], block, grid),
         )?;
+        let taken = |array: Array| if self.dtype.is_some() { Ok(array) } else { array.unrounded() };
+        let (operands, c) = (operands.map(taken), c.filter(|_| product.reads_c()).map(taken).transpose()?);
         let ([a, b], is_one_operand) = (operands, self.operands[0].origin == self.operands[1].origin);
         Ok(Request {
             product,
-            arrays: [Some(a), (!is_one_operand).then_some(b), c.filter(|_| product.reads_c())],
+            arrays: [Some(a?), (!is_one_operand).then_some(b?), c],
             sizes: [m, n, k],
             layout: (self.grid.is_some() || self.block.is_some()).then_some(layout),
             slot: Slot { name: self.result.clone(), dims: vec![m, n], cell: scalar.into(), datatype: None },

@@ -128,7 +128,7 @@ impl Request {
             sizes,
             homes,
             schedule,
-            result: Promise { slot: slot.into(), layout, is_guess: false, on_host },
+            result: Promise::new(slot, layout, on_host),
             ahead: RefCell::default(),
             verify,
         })

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use mpi::ffi;
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
@@ -11,6 +12,7 @@ use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 use super::call;
 use crate::device::Backend;
 use crate::error::{Result, ensure, error};
+use crate::transport::watchdog::Watchdog;
 
 pub(super) fn check(call: &str, status: c_int) -> Result<()> {
     if status == ffi::MPI_SUCCESS as c_int {
@@ -29,6 +31,7 @@ pub(super) fn check(call: &str, status: c_int) -> Result<()> {
 pub(crate) struct Library {
     started_here: bool,
     any_thread: bool,
+    timeout: Duration,
     /// Set when a rank is known to be lost, so that finalising would wait for ever.
     broken: AtomicBool,
     /// It outlives MPI, and is called just before that ends.
@@ -36,8 +39,12 @@ pub(crate) struct Library {
 }
 
 impl Library {
-    /// Joins the running MPI, or starts it after calling `prepare`, whose result it keeps.
-    pub fn start(prepare: impl FnOnce() -> Option<Box<dyn Fn() + Send + Sync>>) -> Result<Arc<Self>> {
+    /// Joins the running MPI, or starts it after calling `prepare`, whose result it keeps. `timeout`
+    /// is for starting and ending it.
+    pub fn start(
+        timeout: Duration,
+        prepare: impl FnOnce() -> Option<Box<dyn Fn() + Send + Sync>>,
+    ) -> Result<Arc<Self>> {
         static RUNNING: Mutex<Weak<Library>> = Mutex::new(Weak::new());
 
         let _mpi = Self::lock();
@@ -53,13 +60,21 @@ impl Library {
             if initialised == 0 {
                 companion = prepare();
                 // All calls go through `lock`, so MPI need not pay for locks of its own.
-                call!(MPI_Init_thread(null_mut(), null_mut(), ffi::RSMPI_THREAD_SERIALIZED, &mut level))?;
+                let watchdog = Watchdog { rank: super::launcher::local_rank().unwrap_or(0), timeout };
+                watchdog.guard("for MPI to start", || {
+                    call!(MPI_Init_thread(null_mut(), null_mut(), ffi::RSMPI_THREAD_SERIALIZED, &mut level))
+                })?;
             }
             call!(MPI_Query_thread(&mut level))?;
             level >= ffi::RSMPI_THREAD_SERIALIZED
         };
-        let library =
-            Arc::new(Self { started_here: initialised == 0, any_thread, broken: false.into(), companion });
+        let library = Arc::new(Self {
+            started_here: initialised == 0,
+            any_thread,
+            timeout,
+            broken: false.into(),
+            companion,
+        });
         let mut size = 0;
         // SAFETY: MPI is running.
         unsafe { call!(MPI_Comm_size(ffi::RSMPI_COMM_WORLD, &mut size)) }?;
@@ -100,6 +115,10 @@ impl Library {
     /// Whether a host program started MPI.
     pub fn is_guest(&self) -> bool {
         !self.started_here
+    }
+
+    pub fn watchdog(&self) -> Watchdog {
+        Watchdog { rank: self.world_rank(), timeout: self.timeout }
     }
 
     pub fn mark_broken(&self) {
@@ -153,7 +172,7 @@ impl Drop for Library {
         if self.started_here && others_will_come && !Self::has_ended() {
             self.companion.iter().for_each(|restore| restore());
             // SAFETY: every communicator holds this value, so none is left.
-            unsafe { ffi::MPI_Finalize() };
+            self.watchdog().guard("for MPI to end", || unsafe { ffi::MPI_Finalize() });
         }
     }
 }

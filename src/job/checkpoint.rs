@@ -1,0 +1,140 @@
+//! What a job notes in its output's journal, so that it can go on later. `docs/jobs.md` describes the format.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::Job;
+use crate::error::{Result, counted, ensure, error};
+use crate::io::{Attribute, Draft, Written};
+
+const FORMAT: u32 = 1;
+/// The ranks of a job that has just been killed may take this long to go.
+const LINGERING: Duration = Duration::from_secs(3);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Entry {
+    Format(u32),
+    Job(Identity),
+    Step(Finished),
+}
+
+/// What must not change between a run and its resumption.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Identity {
+    /// Each step, without what only says how it is to be run.
+    steps: Vec<String>,
+    /// Each file that they may read.
+    files: Vec<(String, Option<Stamp>)>,
+}
+
+/// A file's length, and the seconds and nanoseconds of its last change.
+type Stamp = (u64, i64, i64);
+
+/// A step whose results are on the disk.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Finished {
+    /// From 1.
+    pub number: usize,
+    pub results: Vec<Written>,
+    pub attributes: Vec<(String, Attribute)>,
+}
+
+impl Identity {
+    pub fn of(job: &Job) -> Self {
+        let stamp =
+            |path: &Path| path.metadata().ok().map(|found| (found.len(), found.mtime(), found.mtime_nsec()));
+        let files =
+            job.data_files().into_iter().map(|path| (path.display().to_string(), stamp(&path))).collect();
+        Self { steps: job.steps.iter().map(|entry| entry.essence.clone()).collect(), files }
+    }
+
+    fn change_since(&self, earlier: &Self) -> Option<String> {
+        if let Some(index) = self.steps.iter().zip(&earlier.steps).position(|(now, then)| now != then) {
+            return Some(format!("step {} of the job has changed", index + 1));
+        } else if self.steps.len() != earlier.steps.len() {
+            return Some(format!("the job has changed: it had {}", counted(earlier.steps.len(), "step")));
+        }
+        // The names depend on the working directory, and the steps have them already.
+        let stamps = |all: &Self| Vec::from_iter(all.files.iter().filter_map(|(_, stamp)| *stamp));
+        let (now, then) = (stamps(self), stamps(earlier));
+        let changed = self.files.iter().find(|(_, stamp)| stamp.is_some_and(|stamp| !then.contains(&stamp)));
+        let differs =
+            now.iter().any(|stamp| !then.contains(stamp)) || then.iter().any(|stamp| !now.contains(stamp));
+        differs.then(|| {
+            changed.map_or("an input has changed".into(), |(name, _)| format!("the input {name} has changed"))
+        })
+    }
+
+    /// What a journal starts with.
+    pub fn entries(self) -> [Entry; 2] {
+        [Entry::Format(FORMAT), Entry::Job(self)]
+    }
+}
+
+/// A draft that an earlier run has left.
+pub(super) struct Checkpoint {
+    pub draft: Draft,
+    pub finished: Vec<Finished>,
+    format: Option<u32>,
+    identity: Option<Identity>,
+}
+
+impl Checkpoint {
+    pub fn all_of(output: &Path) -> Vec<Self> {
+        let read = |draft: Draft| {
+            let mut checkpoint = Self { finished: Vec::new(), format: None, identity: None, draft };
+            for entry in checkpoint.draft.entries() {
+                match entry {
+                    Entry::Format(format) => checkpoint.format = Some(format),
+                    Entry::Job(identity) => checkpoint.identity = Some(identity),
+                    Entry::Step(step) if step.number == checkpoint.finished.len() + 1 => {
+                        checkpoint.finished.push(step)
+                    }
+                    Entry::Step(_) => {}
+                }
+            }
+            checkpoint
+        };
+        Draft::all_of(output).into_iter().map(read).collect()
+    }
+
+    /// Whether it may have anything that a run could go on from.
+    pub fn has_worth(&self) -> bool {
+        let is_later = self.format.is_some_and(|format| format > FORMAT);
+        (is_later || !self.finished.is_empty()) && Draft::file_in(&self.draft.folder).exists()
+    }
+
+    /// The one of a job's that has got furthest. It is an error if there are only others.
+    pub fn to_resume(output: &Path, identity: &Identity) -> Result<Option<Self>> {
+        let started = Instant::now();
+        let mut all = loop {
+            let all = Vec::from_iter(Self::all_of(output).into_iter().filter(Self::has_worth));
+            if all.iter().all(|one| one.draft.is_in_use != Some(true)) || started.elapsed() > LINGERING {
+                break all;
+            }
+            std::thread::sleep(LINGERING / 30);
+        };
+        all.sort_by_cached_key(|one| (one.check(identity).is_ok(), one.finished.len()));
+        let Some(best) = all.pop() else { return Ok(None) };
+        let refusal = |why| {
+            error!(
+                Invalid,
+                "cannot resume from {}: {why}; without --resume the job starts afresh",
+                best.draft.folder.display()
+            )
+        };
+        best.check(identity).map_err(refusal)?;
+        Ok(Some(best))
+    }
+
+    fn check(&self, identity: &Identity) -> Result<()> {
+        ensure!(self.draft.is_in_use != Some(true), "a job that is still running has it");
+        ensure!(self.format == Some(FORMAT), "a later version of Rankweave wrote it");
+        let earlier = self.identity.as_ref().ok_or_else(|| error!(Invalid, "its journal is damaged"))?;
+        identity.change_since(earlier).map_or(Ok(()), |change| Err(error!(Invalid, "{change}")))
+    }
+}

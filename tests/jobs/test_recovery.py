@@ -1,0 +1,207 @@
+"""Ranks that are killed or stopped, disks that fill, and going on afterwards."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+import unittest
+from pathlib import Path
+
+import h5py
+import numpy as np
+from harness import BACKENDS, COMMAND, MPIRUN, JobTest, alltoallv, gemm, source
+
+CAN_MOUNT = (
+    subprocess.run(
+        "unshare -rm mount -t tmpfs none /mnt", shell=True, check=False, capture_output=True
+    ).returncode
+    == 0
+)
+needs_mounts = unittest.skipUnless(CAN_MOUNT, "this user cannot make a mount namespace")
+# Each rank notes its process, and then becomes the command.
+NOTING = ["sh", "-c", 'echo $$ >"rank${OMPI_COMM_WORLD_RANK:-$PMI_RANK}.pid"; exec "$0" "$@"', COMMAND]
+SMALL_SLABS = ["--set", "runtime.cut_at=65536"]
+
+
+class Recovery(JobTest):
+    def setUp(self):
+        super().setUp()
+        a = self.rng.integers(-3, 4, (400, 400)).astype("f8")
+        turn, owner = np.eye(400)[self.rng.permutation(400)], self.rng.integers(0, 2, 400)
+        records = np.array([(index, b"x%d" % index) for index in range(400)], "i2,S5")
+        self.store(a=a, turn=turn, owner=owner, records=records)
+        order = np.argsort(owner, kind="stable")
+        self.steps = [
+            alltoallv(source("records"), "/records", destination=source("owner")),
+            gemm(source("a"), source("turn"), "/p/0"),
+        ]
+        self.expected = {"records": records[order], "p/0": a @ turn}
+        for index in range(1, 7):
+            self.steps.append(gemm({"result": f"/p/{index - 1}"}, source("turn"), f"/p/{index}"))
+            self.expected[f"p/{index}"] = self.expected[f"p/{index - 1}"] @ turn
+        self.steps.append(alltoallv({"result": "/records"}, "/again", destination=source("owner")))
+        self.expected["again"] = records[order][order]
+        self.write_job(*self.steps)
+
+    def assert_whole(self, path="out.h5"):
+        with h5py.File(self.folder / path) as file:
+            for name, expected in self.expected.items():
+                self.assert_same(file[name][()], expected)
+                self.assertEqual(file[name].attrs["backend"], BACKENDS[-1])
+
+    def start(self, *arguments, ranks=2):
+        command = [MPIRUN, "-n", str(ranks), *NOTING, "run", "job.toml", *arguments]
+        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return subprocess.Popen(
+            command, cwd=self.folder, env={**os.environ, "DEADLINE": "100"}, text=True, **options
+        )
+
+    def interrupt(self, after, delay, victims, number, *arguments):
+        """Signals some ranks `delay` seconds after a step's report. Returns the status and the rest of the output."""
+        with self.start(*arguments) as job:
+            self.assertTrue(any(line.startswith(after) for line in job.stdout))
+            time.sleep(delay)
+            for rank in victims:
+                try:
+                    os.kill(int((self.folder / f"rank{rank}.pid").read_text()), number)
+                except ProcessLookupError:
+                    pass
+            return job.stdout.read(), job.wait()
+
+    def resume(self, *arguments, ranks):
+        report = json.loads(
+            self.command("run", "job.toml", "--resume", "--json", *arguments, ranks=ranks).stdout
+        )
+        self.assertEqual([step["step"] for step in report["steps"]], list(range(report["resumed"] + 1, 10)))
+        self.assert_whole()
+        return report["resumed"]
+
+    def test_signals_at_seeded_moments_lose_nothing(self):
+        self.assertEqual(self.resume(ranks=2), 0)
+        shared, resumed = set(Path("/dev/shm").glob("*rankweave*")), []
+        for number, victims in 2 * [
+            (signal.SIGKILL, [0]),
+            (signal.SIGKILL, [1]),
+            (signal.SIGTERM, [0, 1]),
+        ] + [(signal.SIGSTOP, [1])]:
+            step, slabs = int(self.rng.integers(0, 7)), SMALL_SLABS * int(self.rng.integers(0, 2))
+            after, before = f"step {step}:" if step else "rankweave", (self.folder / "out.h5").read_bytes()
+            text, status = self.interrupt(
+                after, self.rng.uniform(0, 0.02), victims, number, "--set", "runtime.timeout=2s", *slabs
+            )
+            self.assertNotEqual(status, 124, text)
+            self.assertEqual(set(Path("/dev/shm").glob("*rankweave*")), shared)
+            if (self.folder / "out.h5").read_bytes() != before:
+                # The signal came too late.
+                self.assert_whole()
+                continue
+            if number == signal.SIGSTOP:
+                self.assertRegex(text, "no answer from rank 1|rank 1 has stopped")
+            resumed.append(self.resume(ranks=int(self.rng.integers(2, 5))))
+            # A large result is saved during the next step.
+            self.assertGreaterEqual(resumed[-1], step - bool(slabs))
+        self.assertGreater(max(resumed), 0)
+
+    def fail_after(self, step):
+        """Leaves a draft with so many steps. The first has two datasets."""
+        self.command(
+            "run",
+            "job.toml",
+            ranks=2,
+            status=None,
+            environment={**self.preload("stop_in_write.c"), "KILL_AT": str(step + 2)},
+        )
+        (draft,) = self.folder.glob(".out.h5.*.part")
+        self.assertEqual(draft.stat().st_mode & 0o777, 0o700)
+        return draft
+
+    def test_a_changed_job_or_input_is_refused(self):
+        draft = self.fail_after(2)
+        for words, setting in [(["step 1 "], "step.1.result=/other"), (["step 8 "], "step.8.alpha=2")]:
+            self.assert_refused(["cannot resume", *words], "--resume", "--set", setting, keeps_draft=True)
+        self.store(more=1)
+        self.assert_refused(["cannot resume", "in.h5 has changed"], "--resume", keeps_draft=True)
+        self.assertTrue(draft.exists())
+
+    def test_tuning_may_change_and_a_damaged_draft_is_mended(self):
+        draft = self.fail_after(3)
+        # A crash may tear the journal's last line, and the file's own structure.
+        with open(draft / "journal", "a") as journal, open(draft / "out.h5", "r+b") as file:
+            journal.write('{"step":{"numb')
+            file.write(bytes(800))
+        self.write_job(*(step | {"grid": [3, 1]} if step["op"] == "gemm" else step for step in self.steps))
+        plan = json.loads(
+            self.command(
+                "run", "job.toml", "--resume", "--dry-run", "--json", ranks=3, keeps_draft=True
+            ).stdout
+        )
+        self.assertEqual(self.resume("--set", "runtime.timeout=1m", ranks=3) + 1, plan["steps"][0]["step"])
+        self.assertEqual(plan["steps"][0]["step"], 4)
+
+    def test_a_fresh_run_keeps_an_earlier_draft_until_it_has_finished(self):
+        draft = self.fail_after(2)
+        self.assertIn(draft.name, self.command("run", "job.toml", ranks=2).stderr)
+
+    def test_two_jobs_at_one_output(self):
+        jobs = [self.start(ranks=2), self.start("--resume", ranks=3)]
+        ends = [(job.communicate()[0], job.returncode) for job in jobs]
+        self.assertTrue(ends[0][1] == 0 and (ends[1][1] == 0 or "still running" in ends[1][0]), ends)
+        self.assert_whole()
+        self.assertEqual(list(self.folder.glob("*.part")), [])
+
+    def in_mounts(self, script):
+        """Runs a script that can mount, with $RUN to start the job."""
+        environment = {**os.environ, "RUN": f"{MPIRUN} -n 2 {COMMAND} run job.toml", "DEADLINE": "100"}
+        done = subprocess.run(
+            ["unshare", "-rm", "bash", "-ec", script],
+            cwd=self.folder,
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        return done.stdout + done.stderr
+
+    @needs_mounts
+    def test_a_full_disk(self):
+        self.preload("no_reserve.c")
+        text = self.in_mounts(
+            """mkdir small; mount -t tmpfs -o size=13m none small; RUN="$RUN --output small/out.h5"
+            $RUN >/dev/null; cp small/out.h5 earlier.h5
+            $RUN || echo "refused with $?"
+            LD_PRELOAD=$PWD/shim.so $RUN || echo "failed with $?"
+            cmp small/out.h5 earlier.h5
+            mount -o remount,size=30m small; $RUN --resume; cp small/out.h5 .; echo left: $(ls -A small)"""
+        )
+        for words in [
+            "refused with 2",
+            "failed with 1",
+            "No space left",
+            "resumed after step 4",
+            "left: out.h5\n",
+        ]:
+            self.assertIn(words, text)
+        self.assert_whole()
+
+    @needs_mounts
+    def test_a_small_dev_shm(self):
+        self.assertIn("route ipc", self.in_mounts("mount -t tmpfs -o size=64k none /dev/shm; $RUN"))
+        self.assert_whole()
+
+
+class Patience(JobTest):
+    def test_a_rank_that_computes_for_longer_than_the_timeout_is_waited_for(self):
+        a = {"random": [3200, 3200]}
+        self.write_job(gemm(a, a, grid=[2, 1], block=[3200, 3200], panel=3200))
+        settings = [
+            "--set",
+            "runtime.timeout=0.4",
+            "--set",
+            "runtime.backend=cpu",
+            "--set",
+            "runtime.threads=1",
+        ]
+        step = json.loads(self.command("run", "job.toml", "--json", *settings, ranks=2).stdout)["steps"][0]
+        self.assertLess(step["residual"], 1e-15)
