@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 /// Plain data that can be sent, received and kept in device memory.
 ///
-/// Every [`bytemuck::Pod`] type is one, so a `#[repr(C)]` struct needs only that derive.
+/// Every [`bytemuck::Pod`] type is one, so a `#[repr(C)]` struct needs only
+/// `#[derive(Clone, Copy, Pod, Zeroable)]`, with `bytemuck` and its `derive` feature among your dependencies.
 pub trait Element: bytemuck::Pod + Send + Sync {}
 
 impl<T: bytemuck::Pod + Send + Sync> Element for T {}

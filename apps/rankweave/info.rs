@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytesize::ByteSize;
-use rankweave::{Comm, Device, Job, LibraryInfo, Topology};
+use rankweave::{Comm, Device, Hdf5, LibraryInfo, Topology};
 use serde_json::json;
 
 use crate::Common;
@@ -12,7 +12,7 @@ use crate::launch::{Ranks, launch, say};
 pub fn main(common: &Common) -> u8 {
     let work = |Ranks { runtime, comm }: &Ranks, ()| {
         if comm.rank() == 0 {
-            let libraries = [runtime.libraries(), vec![Job::library()]].concat();
+            let libraries = [runtime.libraries(), vec![Hdf5::library()]].concat();
             if common.json { print_json(comm.topology(), &libraries) } else { print_text(comm, &libraries) }
         }
         Ok(())

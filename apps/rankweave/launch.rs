@@ -134,7 +134,11 @@ pub fn launch<T>(
     let is_agreed = failure.error.is_agreed();
     if !is_agreed {
         // Others may have the same news. The lowest rank that can still speak ends the job first.
-        std::thread::sleep(Duration::from_millis(500) * (rank + 1).ilog2());
+        // A launcher wakes a stopped rank up to a second before it ends it, and that one is to stay silent too.
+        let may_be_woken = matches!(failure.error.kind(), ErrorKind::Timeout | ErrorKind::Poisoned);
+        std::thread::sleep(
+            Duration::from_millis(1500) * (2 * (2 * rank + 1).ilog2()).max(may_be_woken.into()),
+        );
     }
     if rank == 0 || !is_agreed {
         complain(&failure.error);

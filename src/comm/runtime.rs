@@ -109,12 +109,10 @@ impl Comm {
     ///
     /// # Safety
     /// As for [`adopt_raw`](Self::adopt_raw).
+    #[doc(hidden)]
     pub unsafe fn agree_raw<T>(comm: mpi::ffi::MPI_Comm, outcome: Result<T>) -> Result<T> {
         // SAFETY: passed on to the caller.
-        super::bootstrap::agree(
-            &unsafe { MpiComm::duplicate_raw(&Library::start(Options::default().timeout, || None)?, comm) }?,
-            outcome,
-        )
+        super::bootstrap::agree(&unsafe { duplicate(comm) }?, outcome)
     }
 
     /// As [`adopt`](Self::adopt), for a raw handle.
@@ -123,9 +121,13 @@ impl Comm {
     /// MPI must be running, and `comm` must be a live communicator or `MPI_COMM_NULL`.
     pub unsafe fn adopt_raw(comm: mpi::ffi::MPI_Comm, options: &Options) -> Result<Self> {
         // SAFETY: passed on to the caller.
-        Self::bootstrap(
-            unsafe { MpiComm::duplicate_raw(&Library::start(Options::default().timeout, || None)?, comm) }?,
-            options,
-        )
+        Self::bootstrap(unsafe { duplicate(comm) }?, options)
     }
+}
+
+/// # Safety
+/// As for [`Comm::adopt_raw`].
+unsafe fn duplicate(comm: mpi::ffi::MPI_Comm) -> Result<MpiComm> {
+    // SAFETY: passed on to the caller.
+    unsafe { MpiComm::duplicate_raw(&Library::start(Options::default().timeout, || None)?, comm) }
 }

@@ -188,17 +188,8 @@ impl<'a, T: Element> ViewMut<'a, T> {
 
     /// The elements before `mid` and those from it on, of a view without gaps.
     pub fn split_at(self, mid: usize) -> (Self, Self) {
-        self.slice(..).split_at_col(mid)
-    }
-
-    /// The rows before `row` and those from it on.
-    pub fn split_at_row(self, row: usize) -> (Self, Self) {
-        (Self::of(self.region).block(..row, ..), self.block(row.., ..))
-    }
-
-    /// The columns before `col` and those from it on.
-    pub fn split_at_col(self, col: usize) -> (Self, Self) {
-        (Self::of(self.region).block(.., ..col), self.block(.., col..))
+        let all = self.slice(..);
+        (Self::of(all.region).block(.., ..mid), all.block(.., mid..))
     }
 }
 

@@ -48,7 +48,7 @@ impl fmt::Display for Transfer {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Strategy {
-    /// Whichever of the others moves least.
+    /// Whichever of the others the cost model finds quickest.
     #[default]
     Auto,
     /// A stays where it is. B is broadcast, and C is summed over the ranks.

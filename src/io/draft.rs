@@ -13,7 +13,6 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const JOURNAL: &str = "journal";
 const SUFFIX: &str = ".part";
 
 pub(crate) struct Draft {
@@ -49,9 +48,13 @@ impl Draft {
         folder.join("out.h5")
     }
 
+    pub fn journal_in(folder: &Path) -> PathBuf {
+        folder.join("journal")
+    }
+
     fn open(folder: PathBuf, is_new: bool) -> Result<Self> {
         let journal =
-            File::options().read(true).append(true).create_new(is_new).open(folder.join(JOURNAL))?;
+            File::options().read(true).append(true).create_new(is_new).open(Self::journal_in(&folder))?;
         // SAFETY: the file is open.
         let is_in_use = match unsafe { libc::flock(journal.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) } {
             0 => Some(false),
@@ -64,7 +67,7 @@ impl Draft {
         let folder = new_name(output);
         DirBuilder::new().mode(0o700).create(&folder)?;
         let name = output.file_name().unwrap_or_default().to_string_lossy();
-        let made = Self::open(folder.clone(), true).and_then(|draft| draft.write(&name).map(|()| draft));
+        let made = Self::open(folder.clone(), true).and_then(|draft| draft.append(&name).map(|()| draft));
         made.inspect_err(|_| drop(std::fs::remove_dir_all(folder)))
     }
 
@@ -98,12 +101,8 @@ impl Draft {
         lines(&self.folder).skip(1).filter_map(|line| serde_json::from_str(&line).ok()).collect()
     }
 
-    fn write(&self, entry: &impl Serialize) -> Result<()> {
-        (&self.journal).write_all(format!("{}\n", serde_json::to_string(entry)?).as_bytes())
-    }
-
     pub fn append(&self, entry: &impl Serialize) -> Result<()> {
-        self.write(entry).and_then(|()| self.journal.sync_data())
+        (&self.journal).write_all(format!("{}\n", serde_json::to_string(entry)?).as_bytes())
     }
 
     /// Takes it from whoever had it.
@@ -124,6 +123,6 @@ impl Draft {
 
 fn lines(folder: &Path) -> impl Iterator<Item = String> + use<> {
     let lines =
-        File::open(folder.join(JOURNAL)).into_iter().flat_map(|file| BufReader::new(file).split(b'\n'));
+        File::open(Draft::journal_in(folder)).into_iter().flat_map(|file| BufReader::new(file).split(b'\n'));
     lines.map_while(Result::ok).map(|line| String::from_utf8_lossy(&line).into())
 }

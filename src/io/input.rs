@@ -1,5 +1,6 @@
 //! A dataset that a job reads: what it holds, and reading it into a tile.
 
+use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -14,7 +15,7 @@ use super::selection::{Stripes, pieces};
 use super::transfer::{Move, Target};
 use crate::comm::Comm;
 use crate::device::Staging;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::layout::{Grid, Layout};
 use crate::matrix::Tile;
 
@@ -125,8 +126,10 @@ impl Input {
         if self.shape().contains(&0) {
             return Ok(());
         }
-        let (comm, failed) =
-            (tile.comm, |cause| error!(Invalid, "{self} cannot be read: {}", raw::cause(&cause)));
+        let (comm, failed) = (tile.comm, |cause| {
+            let kind = if raw::system_cause(&cause).is_some() { ErrorKind::Io } else { ErrorKind::Invalid };
+            Error::new(kind, format!("{self} cannot be read: {}", raw::cause(&cause)))
+        });
         // HDF5 changes no more than the byte order: its other conversions are slow and not collective.
         let own = if matches!(cell, Cell::Opaque(_)) { None } else { Some(self.number()?) };
         let conversion = match (own, cell) {
@@ -184,18 +187,26 @@ impl fmt::Display for Input {
 }
 
 /// `path`, and the files that a dataset in it takes its values from: through an external link, as a
-/// virtual dataset, or as raw external storage.
+/// virtual dataset at any depth, or as raw external storage.
 pub(crate) fn files_behind(path: &Path, name: &str) -> Vec<PathBuf> {
-    let mut files = vec![path.into()];
-    if let Ok(dataset) = raw::open(path, OpenMode::Read).and_then(|file| file.dataset(name)) {
+    let (mut files, mut seen) = (Vec::new(), BTreeSet::new());
+    let mut queue = VecDeque::from([(PathBuf::from(path), String::from(name))]);
+    while let Some((path, name)) = queue.pop_front() {
+        files.push(path.clone());
+        let is_new = path.canonicalize().is_ok_and(|real| seen.insert((real, name.clone())));
+        let Some(dataset) = is_new.then(|| open(&path).ok()?.dataset(&name).ok()).flatten() else { continue };
         let home = PathBuf::from(dataset.filename());
-        let names = dataset.dcpl().into_iter().flat_map(|list| {
-            let stored = list.external().into_iter().map(|part| part.name);
-            stored.chain(raw::virtual_sources(&list))
-        });
         // HDF5 looks beside the file and in the working directory.
-        files.extend(names.flat_map(|name| [home.with_file_name(&name), name.into()]));
-        files.push(home);
+        let places = |file: &str| {
+            if file == "." { vec![home.clone()] } else { vec![home.with_file_name(file), file.into()] }
+        };
+        files.push(home.clone());
+        if let Ok(list) = dataset.dcpl() {
+            files.extend(list.external().iter().flat_map(|part| places(&part.name)));
+            for [file, name] in raw::virtual_sources(&list) {
+                queue.extend(places(&file).into_iter().map(|path| (path, name.clone())));
+            }
+        }
     }
     files
 }

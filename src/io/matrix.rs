@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Destination, Input, Names, Output, Slot, canonical_name};
-use crate::comm::Comm;
+use crate::comm::{Comm, LibraryInfo};
 use crate::device::Space;
 use crate::element::{Scalar, ScalarType};
 use crate::error::{Result, ensure, error};
@@ -41,6 +41,11 @@ impl<'a> Hdf5<'a> {
     /// The file of this name, which is not opened yet.
     pub fn at(comm: &'a Comm, path: impl AsRef<Path>) -> Self {
         Self { comm, path: path.as_ref().into(), datasets: Vec::new() }
+    }
+
+    /// The library that files are read and written with.
+    pub fn library() -> LibraryInfo {
+        super::library()
     }
 
     fn inspect(&self, dataset: &str) -> Result<Input> {

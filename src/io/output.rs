@@ -19,7 +19,7 @@ use super::transfer::Target;
 use super::{Destination, Draft, Errand};
 use crate::comm::Comm;
 use crate::device::Staging;
-use crate::error::{Error, ErrorKind, Result, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::matrix::{OwnedTile, Tile};
 
 pub(super) const FORMAT_KEY: &str = "rankweave_format";
@@ -32,6 +32,12 @@ pub(crate) struct Slot {
     pub cell: Cell,
     /// On rank 0, its type in the file, unless that is the usual one for the cell.
     pub datatype: Option<Datatype>,
+}
+
+impl Slot {
+    pub fn bytes(&self) -> u64 {
+        self.dims.iter().fold(self.cell.size(), |bytes, &len| bytes.saturating_mul(len)) as u64
+    }
 }
 
 /// A [`Slot`] that has been filled, as a journal has it.
@@ -124,16 +130,30 @@ impl Output {
                     output.temporary.display()
                 ));
             }
-            let file = std::fs::File::options().write(true).open(&output.temporary);
-            let ready = file.and_then(|file| {
-                if kept.is_empty() { Ok(()) } else { transplant(&fresh, &file, &extents) }
-                    .and_then(|()| raw::reserve(&file))
-            });
-            output.temporary.ancestors().skip(1).take(2).for_each(flush_folder);
-            ready.map_err(|cause| refused(&cause)).map(|()| extents)
+            if !kept.is_empty() {
+                let end = kept
+                    .iter()
+                    .filter_map(|written| extents.get(&written.name))
+                    .map(|(bytes, _)| bytes.end)
+                    .max();
+                ensure!(
+                    output.temporary.metadata().map_err(|cause| refused(&cause))?.len() >= end.unwrap_or(0),
+                    "cannot resume: {} has been cut short; without --resume the job starts afresh",
+                    output.temporary.display()
+                );
+                transplant(&fresh, &output.temporary, &extents).map_err(|cause| refused(&cause))?;
+            }
+            Ok(extents)
         })?;
         let seen = std::fs::File::open(&output.temporary);
         comm.agree_on("find the output", seen.map_err(|_| refused(&"its folder is not shared with rank 0")))?;
+        let temporary = output.temporary.clone();
+        let reserve = move || {
+            raw::reserve(&std::fs::File::options().write(true).open(&temporary)?)?;
+            temporary.ancestors().skip(1).take(2).for_each(flush_folder);
+            Ok(())
+        };
+        output.on_first_disk("reserve", ErrorKind::Invalid, Ok(()), reserve).finish(comm)?;
         output.extents = extents;
         Ok(output)
     }
@@ -159,6 +179,28 @@ impl Output {
     pub fn note(&self, entry: &impl Serialize) -> Result<()> {
         let (_, draft) = self.own.as_ref().expect("rank 0 has the draft");
         draft.append(entry).map_err(|cause| unwritable(ErrorKind::Io, &self.path, &cause))
+    }
+
+    /// Starts to bring the journal to the disk, or to pass on rank 0's failure to note something in it.
+    pub fn flush_journal(&self, noted: Result<()>) -> Errand {
+        let journal = self.temporary.parent().map(Draft::journal_in).unwrap_or_default();
+        self.on_first_disk("journal", ErrorKind::Io, noted, || std::fs::File::open(journal)?.sync_data())
+    }
+
+    /// Rank 0 does `work` if it is `ready`. That takes as long as the disk needs, and the rank goes on answering its peers.
+    fn on_first_disk(
+        &self,
+        name: &str,
+        kind: ErrorKind,
+        ready: Result<()>,
+        work: impl FnOnce() -> std::io::Result<()> + Send + 'static,
+    ) -> Errand {
+        let (is_first, path) = (self.comm.rank() == 0, self.path.clone());
+        Errand::start(&self.comm, "write behind", name.into(), move |_| {
+            ready.and_then(|()| {
+                if is_first { work() } else { Ok(()) }.map_err(|cause| unwritable(kind, &path, &cause))
+            })
+        })
     }
 
     /// Only rank 0 may call it.
@@ -268,9 +310,14 @@ impl Output {
             std::fs::rename(&self.temporary, &self.path)
                 .map_err(|cause| unwritable(ErrorKind::Io, &self.path, &cause))?;
             self.keep(false);
-            self.path.parent().into_iter().for_each(flush_folder);
             Ok(())
         })?;
+        let path = self.path.clone();
+        let flush = move || {
+            path.parent().into_iter().for_each(flush_folder);
+            Ok(())
+        };
+        self.on_first_disk("flush", ErrorKind::Io, Ok(()), flush).finish(&self.comm)?;
         Ok(self.path.clone())
     }
 }
@@ -285,8 +332,9 @@ impl Drop for Output {
 
 /// Gives the file `old` all that is not a dataset's elements from the file `fresh`, and removes that. So `old` is
 /// sound whatever a crash has done to it, and can have other datasets behind those that it keeps.
-fn transplant(fresh: &Path, old: &std::fs::File, extents: &Extents) -> std::io::Result<()> {
-    let (source, mut at) = (std::fs::File::open(fresh)?, 0);
+fn transplant(fresh: &Path, old: &Path, extents: &Extents) -> std::io::Result<()> {
+    let (source, old, mut at) =
+        (std::fs::File::open(fresh)?, std::fs::File::options().write(true).open(old)?, 0);
     let (len, mut elements) =
         (source.metadata()?.len(), Vec::from_iter(extents.values().map(|(bytes, _)| bytes.clone())));
     elements.sort_by_key(|bytes| bytes.start);

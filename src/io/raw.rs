@@ -20,11 +20,20 @@ use crate::transport::mpi::MpiComm;
 
 /// The cause of a failure, without the stack of HDF5's own functions above it.
 pub(super) fn cause(error: &hdf5::Error) -> String {
-    let stack = error.stack();
-    let text =
-        stack.as_deref().and_then(<[_]>::last).map_or_else(|| error.to_string(), |frame| frame.desc().into());
-    let from_system = text.split_once("error message = '").and_then(|(_, rest)| rest.split_once('\''));
-    from_system.map_or(&*text, |(message, _)| message).into()
+    system_cause(error).unwrap_or_else(|| innermost(error))
+}
+
+/// What the operating system said, if it was that which failed.
+pub(super) fn system_cause(error: &hdf5::Error) -> Option<String> {
+    Some(innermost(error).split_once("error message = '")?.1.split_once('\'')?.0.into())
+}
+
+fn innermost(error: &hdf5::Error) -> String {
+    error
+        .stack()
+        .as_deref()
+        .and_then(<[_]>::last)
+        .map_or_else(|| error.to_string(), |frame| frame.desc().into())
 }
 
 /// Opens a file for this rank alone. It takes no lock, which many cluster file systems refuse.
@@ -297,15 +306,18 @@ pub(super) fn missing_filter(dataset: &Dataset) -> hdf5::Result<Option<String>> 
     })
 }
 
-/// The files that a virtual dataset with this creation list maps; none for any other dataset.
-pub(super) fn virtual_sources(list: &hdf5::PropertyList) -> Vec<String> {
+/// The files and datasets that a virtual dataset with this creation list maps; none for any other dataset.
+pub(super) fn virtual_sources(list: &hdf5::PropertyList) -> Vec<[String; 2]> {
     let (mut count, mut name) = (0, [0 as c_char; 4097]);
     // SAFETY: the list is live, and the name's buffer is longer than stated and so ends in a NUL.
     sync(|| unsafe {
         h5p::H5Pget_virtual_count(list.id(), &mut count);
         let source = |index| {
-            let is_found = h5p::H5Pget_virtual_filename(list.id(), index, name.as_mut_ptr(), 4096) > 0;
-            is_found.then(|| CStr::from_ptr(name.as_ptr()).to_string_lossy().into())
+            let [file, dataset] = [h5p::H5Pget_virtual_filename, h5p::H5Pget_virtual_dsetname].map(|get| {
+                let is_found = get(list.id(), index, name.as_mut_ptr(), 4096) > 0;
+                is_found.then(|| CStr::from_ptr(name.as_ptr()).to_string_lossy().into())
+            });
+            Some([file?, dataset?])
         };
         (0..count).filter_map(source).collect()
     })

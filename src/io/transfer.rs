@@ -85,7 +85,10 @@ impl Target<'_> {
         let turns = if self.mode == OpenMode::Read { 1 } else { comm.size() };
         (0..turns).try_for_each(|turn| {
             let open = || raw::open(self.path, self.mode).and_then(|file| self.open_in(file, None));
-            let open = (turns == 1 || turn == comm.rank()).then(open).transpose().map_err(self.failed);
+            let open = (turns == 1 || turn == comm.rank())
+                .then(|| self.together(comm, false, open))
+                .transpose()
+                .map_err(self.failed);
             self.rounds(
                 comm,
                 open.as_ref().map(Option::as_ref).map_err(Clone::clone),
@@ -122,12 +125,9 @@ impl Target<'_> {
 
     /// Makes an HDF5 call, which all ranks make together if `is_collective`.
     fn together<T>(&self, comm: &Comm, is_collective: bool, call: impl FnOnce() -> T) -> T {
-        if is_collective {
-            let _mpi = Library::lock();
-            comm.watchdog().guard(&format!("in MPI-IO on {}", self.path.display()), call)
-        } else {
-            call()
-        }
+        let (_mpi, doing) =
+            (is_collective.then(Library::lock), if is_collective { "in MPI-IO on" } else { "for" });
+        comm.watchdog().guard(&format!("{doing} {}", self.path.display()), call)
     }
 
     fn close(&self, comm: &Comm, Open { memory_type, list, dataset, file }: Open) -> Result<()> {

@@ -1,5 +1,6 @@
-//! What a job notes in its output's journal, so that it can go on later. `docs/jobs.md` describes the format.
+//! What a job notes in its output's journal, so that it can go on later. `docs/failures.md` describes the format.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -27,7 +28,7 @@ pub(super) enum Entry {
 pub(super) struct Identity {
     /// Each step, without what only says how it is to be run.
     steps: Vec<String>,
-    /// Each file that they may read.
+    /// Each file that they may read, in the order in which they do.
     files: Vec<(String, Option<Stamp>)>,
 }
 
@@ -59,14 +60,18 @@ impl Identity {
             return Some(format!("the job has changed: it had {}", counted(earlier.steps.len(), "step")));
         }
         // The names depend on the working directory, and the steps have them already.
-        let stamps = |all: &Self| Vec::from_iter(all.files.iter().filter_map(|(_, stamp)| *stamp));
-        let (now, then) = (stamps(self), stamps(earlier));
-        let changed = self.files.iter().find(|(_, stamp)| stamp.is_some_and(|stamp| !then.contains(&stamp)));
-        let differs =
-            now.iter().any(|stamp| !then.contains(stamp)) || then.iter().any(|stamp| !now.contains(stamp));
-        differs.then(|| {
-            changed.map_or("an input has changed".into(), |(name, _)| format!("the input {name} has changed"))
-        })
+        let (now, then) = (self.distinct_files(), earlier.distinct_files());
+        match now.iter().zip(&then).find(|((_, now), (_, then))| now != then) {
+            Some(((name, _), _)) => Some(format!("the input {name} has changed")),
+            None => (now.len() != then.len()).then(|| "an input has changed".into()),
+        }
+    }
+
+    /// Those that exist, each under the first of its names.
+    fn distinct_files(&self) -> Vec<(&str, Stamp)> {
+        let (found, mut seen) =
+            (self.files.iter().filter_map(|(name, stamp)| Some((&**name, (*stamp)?))), BTreeSet::new());
+        found.filter(|(_, stamp)| seen.insert(*stamp)).collect()
     }
 
     /// What a journal starts with.

@@ -25,7 +25,7 @@ use source::Origin;
 use step::Step;
 use tree::{Node, Place};
 
-use crate::comm::{Comm, LibraryInfo, Options};
+use crate::comm::{Comm, Options};
 use crate::error::{Error, Result};
 use crate::io::{Destination, Output};
 
@@ -124,11 +124,6 @@ impl Job {
         run.finish().map(|_| reports)
     }
 
-    /// The library that jobs read and write their files with.
-    pub fn library() -> LibraryInfo {
-        crate::io::library()
-    }
-
     /// Names the step, and its line unless the failure has a line of its own.
     fn blame(&self, index: usize, failure: Error) -> Error {
         let Entry { op, place, step, .. } = &self.steps[index];
@@ -144,18 +139,22 @@ impl Job {
         &self.output
     }
 
-    /// Every file that the steps read.
-    fn data_files(&self) -> BTreeSet<PathBuf> {
-        let origins = self.steps.iter().flat_map(|entry| entry.step.sources()).map(|source| &source.origin);
-        let datasets = BTreeSet::from_iter(origins.filter_map(|origin| {
-            if let Origin::File { path, dataset, .. } = origin { Some((path, dataset)) } else { None }
-        }));
-        let plans = self.steps.iter().filter_map(|entry| entry.step.plan()).map(|plan| plan.path.clone());
-        datasets
-            .into_iter()
-            .flat_map(|(path, dataset)| crate::io::files_behind(path, dataset))
-            .chain(plans)
-            .collect()
+    /// Every file that the steps read, in their order.
+    fn data_files(&self) -> Vec<PathBuf> {
+        let (mut seen, mut files) = (BTreeSet::new(), Vec::new());
+        for Entry { step, .. } in &self.steps {
+            for source in step.sources() {
+                if let Origin::File { path, dataset, .. } = &source.origin
+                    && seen.insert((path, dataset))
+                {
+                    files.extend(crate::io::files_behind(path, dataset));
+                }
+            }
+            files.extend(step.plan().map(|plan| plan.path.clone()));
+        }
+        let mut seen = BTreeSet::new();
+        files.retain(|file| seen.insert(file.clone()));
+        files
     }
 
     fn destination(&self) -> Result<Destination> {

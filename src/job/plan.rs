@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::tree::{Node, Place, Table};
 use crate::comm::Comm;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::plan::Plan;
 
 #[derive(Debug)]
@@ -25,7 +25,12 @@ impl PlanFile {
 
     /// Reads and checks the plan, and lets `check` refuse it. Every rank must call it.
     pub fn load(&self, comm: &Comm, ranks: usize, check: impl FnOnce(&Plan) -> Result<()>) -> Result<Plan> {
-        let plan = Plan::load(&self.path).and_then(|plan| {
+        let load = || {
+            // A pipe would keep the ranks waiting, and could feed only one of them.
+            ensure!(self.path.is_file() || !self.path.exists(), "{} is not a file", self.path.display());
+            Plan::load(&self.path)
+        };
+        let plan = load().and_then(|plan| {
             let plan = plan.for_ranks(ranks)?.bind(self.bindings.iter().cloned())?;
             check(&plan).map(|()| plan)
         });

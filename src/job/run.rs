@@ -13,14 +13,14 @@ use super::source::{Array, Promise, Results};
 use super::step::{Phase, timed};
 use crate::comm::Comm;
 use crate::device::Thrift;
-use crate::error::{Error, ErrorKind, Result, counted};
+use crate::error::{Error, Result, counted};
 use crate::io::{Attribute, Input, Output};
 use crate::matrix::OwnedTile;
 use crate::transport::{Route, progress};
 
 /// A [`Job`] that has been checked, to be run a step at a time. Every rank must make the same calls.
 ///
-/// An earlier output stays intact until [`finish`](Self::finish). If a step fails, and not for bad input, the steps
+/// An earlier output stays intact until [`finish`](Self::finish). If a step fails, the steps
 /// before it are kept for [`Overrides::resume`](crate::Overrides::resume). Otherwise dropping it leaves nothing new behind.
 pub struct Run<'a> {
     job: &'a Job,
@@ -112,7 +112,7 @@ impl<'a> Run<'a> {
             if let Some(saving) = self.saving.take().filter(|_| failure.is_agreed()) {
                 let _ = saving.wait();
             }
-            self.output.keep(self.resumed_steps() > 0 || index > 0 && failure.kind() != ErrorKind::Invalid);
+            self.output.keep(index > 0);
             self.failure.insert(self.job.blame(index, failure)).clone()
         })
     }
@@ -161,7 +161,7 @@ impl<'a> Run<'a> {
         can_wait: bool,
     ) -> Result<()> {
         let (comm, output) = (self.comm.clone(), self.output.clone());
-        self.saving.take().map_or(Ok(()), progress::Background::wait)?;
+        self.wait_for_saving()?;
         let is_large = promises[0].bytes() > comm.limits().slab / 4;
         promises
             .iter()
@@ -183,7 +183,7 @@ impl<'a> Run<'a> {
                 let results = slots.iter().map(|slot| output.written(slot)).collect::<Result<_>>()?;
                 output.note(&Entry::Step(Finished { number: index + 1, results, attributes }))
             };
-            comm.confirm(keys[1], "note a step", if comm.rank() == 0 { note() } else { Ok(()) }).await
+            output.flush_journal(if comm.rank() == 0 { note() } else { Ok(()) }).settle(&comm, keys[1]).await
         });
         // A small result is safe by the time that it is reported.
         if is_large {
@@ -194,11 +194,15 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
+    fn wait_for_saving(&mut self) -> Result<()> {
+        self.saving.take().map_or(Ok(()), progress::Background::wait)
+    }
+
     /// Runs the steps that are left, and gives the output file its name, which it returns.
     pub fn finish(mut self) -> Result<PathBuf> {
         while self.step()?.is_some() {}
         self.output.keep(true);
-        self.saving.take().map_or(Ok(()), progress::Background::wait)?;
+        self.wait_for_saving()?;
         let names = Vec::from_iter(self.job.steps.iter().map(|entry| entry.step.results().swap_remove(0)));
         let path =
             self.output.finish(names.iter().map(|name| &**name).zip(self.notes.iter().map(Vec::as_slice)))?;

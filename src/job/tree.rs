@@ -192,10 +192,14 @@ impl Node {
         Ok(())
     }
 
-    /// A text that is the same however the tables were laid out and the numbers typed, without the keys `omitted`.
+    /// A text that is the same however the tables were laid out and the values typed, without the keys `omitted`.
     pub fn essence(&self, omitted: &[&str]) -> String {
         match &self.value {
-            Value::Text(text) => format!("{text:?}"),
+            Value::Text(text) => match &*self.key {
+                "file" | "plan" => format!("{text:?}"),
+                "dataset" | "result" => format!("{:?}", crate::io::canonical_name(text).unwrap_or_default()),
+                _ => format!("{:?}", text.trim().to_lowercase()),
+            },
             Value::Integer(integer) => integer.to_string(),
             Value::Real(real) => real.to_string(),
             Value::Truth(truth) => truth.to_string(),

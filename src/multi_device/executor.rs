@@ -23,11 +23,6 @@ impl Executor {
         Ok(Self { streams: streams.collect::<Result<_>>()?, devices: devices.clone() })
     }
 
-    /// The streams, by their device's index.
-    pub fn streams(&mut self) -> &mut [Stream] {
-        &mut self.streams
-    }
-
     /// Calls `work` with each device's index and stream, in parallel, on threads where that device is current.
     ///
     /// It returns when all calls have, with their results or the error of the lowest index. Kernels that they have

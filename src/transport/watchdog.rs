@@ -32,9 +32,9 @@ pub(crate) struct Watchdog {
 }
 
 impl Watchdog {
-    /// The lowest rank that is still alive speaks first.
+    /// The lowest rank that is still alive speaks first, and its launcher has time to end the others.
     pub fn patience(self) -> Duration {
-        self.timeout.max(LEAST_PATIENCE) + Duration::from_millis(500) * (self.rank + 1).ilog2()
+        self.timeout.max(LEAST_PATIENCE) + Duration::from_secs(3) * (2 * self.rank + 1).ilog2()
     }
 
     /// `doing` goes on from "waited 10m": "to set up a communicator".

@@ -83,7 +83,7 @@ class Reading(JobTest):
             (["/long", "16 bytes", "`dtype`"], [], source("long")),
         ]:
             self.write_job(*before, gemm(a, source("eye")))
-            self.assert_refused(words)
+            self.assert_refused(words, keeps_draft=bool(before))
             self.write_job(*before, gemm(a, source("eye"), dtype="f64"))
             self.assert_same(
                 self.run_job(ranks=None)["C"], np.array([[1, 2]]) / 3 if "/long" in words else 1.0 * odd

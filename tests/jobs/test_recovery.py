@@ -124,6 +124,51 @@ class Recovery(JobTest):
         self.assert_refused(["cannot resume", "in.h5 has changed"], "--resume", keeps_draft=True)
         self.assertTrue(draft.exists())
 
+    def test_inputs_that_have_changed_places_are_refused(self):
+        for name in "ab":
+            with h5py.File(self.folder / f"{name}.h5", "w") as file:
+                file["m"] = self.rng.random((8, 8))
+        a, b = ({"file": f"{name}.h5", "dataset": "/m"} for name in "ab")
+        self.write_job(*(gemm(a, b, f"/c{index}") for index in range(3)))
+        self.fail_after(1)
+        for old, new in ["ac", "ba", "cb"]:
+            (self.folder / f"{old}.h5").rename(self.folder / f"{new}.h5")
+        self.assert_refused(["cannot resume", "a.h5 has changed"], "--resume", keeps_draft=True)
+
+    def test_a_change_behind_two_virtual_datasets_is_refused(self):
+        for name, behind in [("middle.h5", "in.h5"), ("top.h5", "middle.h5")]:
+            layout = h5py.VirtualLayout((400, 400), "f8")
+            layout[:] = h5py.VirtualSource(behind, "a", (400, 400))
+            with h5py.File(self.folder / name, "w") as file:
+                file.create_virtual_dataset("a", layout)
+        a = {"file": "top.h5", "dataset": "/a"}
+        self.write_job(*(gemm(a, a, f"/c{index}") for index in range(3)))
+        self.fail_after(1)
+        self.store(more=1)
+        self.assert_refused(["cannot resume", "in.h5 has changed"], "--resume", keeps_draft=True)
+
+    def test_a_draft_that_was_cut_short_is_refused(self):
+        os.truncate(self.fail_after(2) / "out.h5", 40_000)
+        self.assert_refused(["cannot resume", "cut short"], "--resume", keeps_draft=True)
+
+    def test_bad_values_in_a_later_step_keep_the_earlier_ones(self):
+        self.store(bad=np.full((2, 2), np.nan))
+        self.write_job(*self.steps[:-1], gemm(source("bad"), source("bad"), "/bad"))
+        self.assert_refused(["step 9", "NaN"], keeps_draft=True)
+        del self.expected["again"]
+        self.assertEqual(self.resume("--set", "step.9.verify=false", ranks=2), 8)
+
+    def test_one_rank_speaks_for_a_silent_first_one(self):
+        self.write_job(*(gemm(source("a"), source("a"), f"/c{index}") for index in range(100)))
+        with self.start("--set", "runtime.timeout=1s", ranks=4) as job:
+            while not any("number" in path.read_text() for path in self.folder.glob(".*.part/journal")):
+                self.assertIsNone(job.poll())
+                time.sleep(0.002)
+            os.kill(int((self.folder / "rank0.pid").read_text()), signal.SIGSTOP)
+            text = job.stdout.read()
+        self.assertEqual(text.count("rankweave: "), 1, text)
+        self.assertRegex(text, "no answer from rank 0|rank 0 has stopped")
+
     def test_tuning_may_change_and_a_damaged_draft_is_mended(self):
         draft = self.fail_after(3)
         # A crash may tear the journal's last line, and the file's own structure.
@@ -136,7 +181,8 @@ class Recovery(JobTest):
                 "run", "job.toml", "--resume", "--dry-run", "--json", ranks=3, keeps_draft=True
             ).stdout
         )
-        self.assertEqual(self.resume("--set", "runtime.timeout=1m", ranks=3) + 1, plan["steps"][0]["step"])
+        respelt = ["--set", "step.2.result=p//0", "--set", "step.2.op=GEMM"]
+        self.assertEqual(self.resume("--set", "runtime.timeout=1m", *respelt, ranks=3), 3)
         self.assertEqual(plan["steps"][0]["step"], 4)
 
     def test_a_fresh_run_keeps_an_earlier_draft_until_it_has_finished(self):
@@ -205,3 +251,30 @@ class Patience(JobTest):
         ]
         step = json.loads(self.command("run", "job.toml", "--json", *settings, ranks=2).stdout)["steps"][0]
         self.assertLess(step["residual"], 1e-15)
+
+    def slowed(self, call, seconds):
+        self.store(a=self.rng.random((300, 300)))
+        with h5py.File(self.folder / "in.h5", "a") as file:
+            file.create_dataset("chunked", data=file["a"][()], chunks=(150, 300))
+        self.write_job(gemm(source("chunked"), source("a")))
+        return {**self.preload("slow_disk.c"), "SLOW_CALL": call, "SLOW_SECONDS": str(seconds)}
+
+    def test_a_slow_flush_is_waited_for(self):
+        environment = self.slowed("fdatasync", 3)
+        self.command("run", "job.toml", "--set", "runtime.timeout=1s", ranks=2, environment=environment)
+
+    def test_a_read_that_stalls_ends_the_job(self):
+        environment = self.slowed("pread", 100)
+        done = self.command(
+            "run", "job.toml", "--set", "runtime.timeout=1s", status=1, environment=environment
+        )
+        self.assertRegex(done.stderr, "waited 10s for .*in.h5")
+
+    def test_a_pipe_is_refused(self):
+        os.mkfifo(self.folder / "pipe")
+        for step in [
+            gemm({"file": "pipe", "dataset": "/a"}, {"random": [2, 2]}),
+            {"op": "collective", "plan": "pipe", "send": {"random": [2, 4]}, "result": "/c"},
+        ]:
+            self.write_job(step)
+            self.assert_refused(["not a file"])

@@ -316,7 +316,7 @@ impl Prepared for Ready {
 
     fn traffic(&self) -> (u64, Option<GemmSchedule>) {
         let slot = &self.moved.slot;
-        (slot.dims.iter().fold(slot.cell.size(), |bytes, &len| bytes.saturating_mul(len)) as u64, None)
+        (slot.bytes(), None)
     }
 
     fn memory(&self) -> Footprint {

@@ -119,7 +119,7 @@ impl Prepared for Ready {
 
     fn traffic(&self) -> (u64, Option<GemmSchedule>) {
         let slot = &self.result.slot;
-        (slot.dims.iter().fold(slot.cell.size(), |bytes, &len| bytes.saturating_mul(len)) as u64, None)
+        (slot.bytes(), None)
     }
 
     fn memory(&self) -> Footprint {

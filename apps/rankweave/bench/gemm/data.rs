@@ -2,7 +2,9 @@
 
 use rankweave::ndarray::Array2;
 use rankweave::num_complex::Complex64;
-use rankweave::{Comm, DistMatrix, DistView, DistViewMut, Grid, Layout, Result, Scalar, View, ViewMut};
+use rankweave::{
+    Comm, DistMatrix, DistView, DistViewMut, Grid, Layout, Result, Scalar, ScalarType, View, ViewMut,
+};
 
 use super::super::noise;
 use super::arguments::{Arguments, Memory};
@@ -79,8 +81,8 @@ impl<T: Scalar> Matrix<T> {
 /// Fails unless two tiles, which are sums of `terms` products of numbers below 1, agree but for rounding.
 pub fn check_alike<T: Scalar>(comm: &Comm, one: View<'_, T>, other: View<'_, T>, terms: usize) -> Result<()> {
     let (mut rows, mut stream) = ([(); 2].map(|()| vec![T::zero(); one.shape()[1]]), comm.device().stream()?);
-    let limit = terms as f64
-        * if size_of::<T>() / (1 + usize::from(T::TYPE.is_complex())) == 8 { 1e-14 } else { 1e-5 };
+    let limit =
+        terms as f64 * if matches!(T::TYPE, ScalarType::F64 | ScalarType::C128) { 1e-14 } else { 1e-5 };
     for row in 0..one.shape()[0] {
         let [first, second] = &mut rows;
         stream.scope(|queue| {

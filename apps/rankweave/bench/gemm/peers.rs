@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys as cuda;
 use libloading::Library;
-use rankweave::{Comm, DistMatrix, Error, ErrorKind, Op, Result, Scalar, View, ViewMut};
+use rankweave::{Comm, DistMatrix, Error, ErrorKind, Op, Result, Scalar, ScalarType, View, ViewMut};
 
 use super::super::baselines::Baseline;
 use super::super::time;
@@ -38,8 +38,12 @@ fn check(call: &str, status: c_int) -> Result<()> {
 
 /// BLAS's letter for the type.
 fn letter<T: Scalar>() -> char {
-    ['s', 'd', 'c', 'z'][2 * usize::from(T::TYPE.is_complex())
-        + usize::from(size_of::<T>() == if T::TYPE.is_complex() { 16 } else { 8 })]
+    match T::TYPE {
+        ScalarType::F32 => 's',
+        ScalarType::F64 => 'd',
+        ScalarType::C64 => 'c',
+        _ => 'z',
+    }
 }
 
 /// The setting with which `run` is quickest. Every rank must call it.
