@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use rankweave::{Comm, DeviceBuffer, ErrorKind, Group, Runtime, Status};
+use rankweave::{Comm, DeviceBuffer, ErrorKind, Group, Kernel, Launch, Runtime, Status};
 
 use crate::data::assert_refused;
-use crate::ranks::{Ending, launch, setups};
+use crate::ranks::{Ending, has_gpu, launch, setups};
 
 /// The exit status that `timeout` gives at the deadline.
 const HUNG: i32 = 124;
@@ -83,4 +83,46 @@ fn after_a_poisoning_failure_every_call_says_so() {
     }
     println!("<all said so>");
     runtime.agree(Ok(())).unwrap();
+}
+
+#[test]
+fn a_failed_kernel_is_an_error_on_all_ranks() {
+    const SOURCE: &str = r#"extern "C" __global__ void fail() {
+        #ifdef __CUDA_ARCH__
+            __trap();
+        #else
+            __builtin_trap();
+        #endif
+    }"#;
+    if !has_gpu() {
+        return eprintln!("SKIPPED: a failed kernel needs a GPU");
+    }
+    for index in 0..setups().len() {
+        let environment = [("SETUP", index.to_string()), ("DEADLINE", "60".into())];
+        if let Some(Ending { status, text }) = launch(2, &environment) {
+            assert!(
+                status != Some(HUNG) && text.matches("<got the error>").count() == 2,
+                "{status:?}\n{text}"
+            );
+            continue;
+        }
+        let options = setups().swap_remove(std::env::var("SETUP").unwrap().parse().unwrap());
+        let comm = Comm::init(&options.timeout(Duration::from_secs(20))).unwrap();
+        let [send, mut recv] = [(); 2].map(|()| DeviceBuffer::<u8>::zeros(comm.device(), 2 << 20).unwrap());
+        let counts = &[1 << 20; 2];
+        comm.all_to_allv(&send, counts, &mut recv, counts).unwrap();
+        if comm.rank() == 1 {
+            let kernel = Kernel::compile(comm.device(), SOURCE, "fail", &[]).unwrap();
+            let mut stream = comm.device().stream().unwrap();
+            // SAFETY: the kernel has no arguments.
+            assert!(
+                stream.scope(|queue| unsafe { queue.launch(&kernel, Launch::covering(1), &[]) }).is_err()
+            );
+        }
+        let failure = comm.all_to_allv(&send, counts, &mut recv, counts).unwrap_err();
+        assert!(failure.kind() != ErrorKind::Timeout && failure.to_string().contains("rank 1"), "{failure}");
+        println!("<got the error>");
+        // The first rank to go ends the other.
+        return std::thread::sleep(Duration::from_secs(1));
+    }
 }
