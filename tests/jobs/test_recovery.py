@@ -239,18 +239,18 @@ class Recovery(JobTest):
 
 class Patience(JobTest):
     def test_a_rank_that_computes_for_longer_than_the_timeout_is_waited_for(self):
-        a = {"random": [3200, 3200]}
-        self.write_job(gemm(a, a, grid=[2, 1], block=[3200, 3200], panel=3200))
+        a = {"random": [4000, 4000]}
+        self.write_job(gemm(a, a, dtype="c64", grid=[2, 1], block=[4000, 4000], panel=4000))
         settings = [
             "--set",
-            "runtime.timeout=0.4",
+            "runtime.timeout=2",
             "--set",
             "runtime.backend=cpu",
             "--set",
             "runtime.threads=1",
         ]
         step = json.loads(self.command("run", "job.toml", "--json", *settings, ranks=2).stdout)["steps"][0]
-        self.assertLess(step["residual"], 1e-15)
+        self.assertLess(step["residual"], 1e-6)
 
     def slowed(self, call, seconds):
         self.store(a=self.rng.random((300, 300)))

@@ -160,7 +160,7 @@ class Schedules(JobTest):
             file.seek(start)
             file.write(b"\xff" * 64)
         self.write_job(gemm({"random": [9, 9]}, {"random": [9, 9]}), gemm(source("z"), source("z"), "/D"))
-        self.assert_refused(["step 2", "/z", "cannot be read"])
+        self.assert_refused(["step 2", "/z", "cannot be read"], keeps_draft=True)
 
     def test_a_dry_run_says_what_a_run_does_and_writes_nothing(self):
         self.write_job(gemm({"random": [3000, 40]}, {"random": [3000, 50], "seed": 1}, transa="T"))
