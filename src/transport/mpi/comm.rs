@@ -105,6 +105,7 @@ impl MpiComm {
         &self.library
     }
 
+    #[cfg(parallel_hdf5)]
     pub fn raw(&self) -> ffi::MPI_Comm {
         self.raw
     }
