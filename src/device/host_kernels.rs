@@ -1,4 +1,4 @@
-//! The device operations, done by the host's cores.
+//! The device operations other than GEMM, done by the host's cores.
 //!
 //! # Safety
 //! For every function here, the regions must be host memory that nothing else is writing, and the
@@ -6,14 +6,12 @@
 
 use std::ops::{Add, Mul, Range};
 
-use faer::linalg::matmul::matmul_with_conj;
-use faer::{Accum, Conj, MatMut, MatRef, Par};
 use num_complex::Complex64;
 use rayon::prelude::*;
 
-use super::backend::{Folding, Gather, LocalGemm};
+use super::backend::{Folding, Gather};
 use super::region::{Copy, Region};
-use crate::element::{Fold, Op, Operand, Reduction, Scalar, ScalarType, with_scalar};
+use crate::element::{Fold, Operand, Reduction, Scalar, ScalarType, with_scalar};
 
 fn row(region: &Region<'_>, index: usize) -> *mut u8 {
     (region.address + index * region.pitch) as *mut u8
@@ -165,43 +163,4 @@ pub(super) unsafe fn fold(folding: &Folding<'_>, Fold { operand, reduction }: Fo
         Operand::F16 => fold!(half::f16, add, mul),
         Operand::Bf16 => fold!(half::bf16, add, mul),
     }
-}
-
-pub(super) unsafe fn gemm(gemm: &LocalGemm<'_>, threads: &rayon::ThreadPool) {
-    let accumulate = gemm.beta != 0.0.into();
-    if accumulate && gemm.beta != 1.0.into() {
-        // SAFETY: see the module's contract.
-        unsafe { scale(&gemm.c, gemm.scalar, gemm.beta) };
-    }
-    let accum = if accumulate { Accum::Add } else { Accum::Replace };
-    // SAFETY: see the module's contract.
-    let run = |par| with_scalar!(gemm.scalar, T => unsafe { multiply::<T>(gemm, accum, par) });
-    match threads.current_num_threads() {
-        1 => run(Par::Seq),
-        count => threads.install(|| run(Par::rayon(count))),
-    }
-}
-
-/// faer is fastest on column-major data, as which a row-major matrix reads as its transpose. So
-/// this computes C' = op(B)' op(A)'.
-unsafe fn multiply<T: Scalar + faer::traits::ComplexField>(gemm: &LocalGemm<'_>, accum: Accum, par: Par) {
-    let parts = |region: Region<'_>| {
-        let size = size_of::<T>();
-        (region.address as *mut T, region.width / size, region.rows, (region.pitch / size) as isize)
-    };
-    let operand = |(region, op): (Region<'_>, Op)| {
-        let (start, rows, cols, stride) = parts(region);
-        // SAFETY: see the module's contract.
-        let matrix = unsafe { MatRef::from_raw_parts(start, rows, cols, 1, stride) };
-        match op {
-            Op::N => (matrix, Conj::No),
-            Op::T => (matrix.transpose(), Conj::No),
-            Op::C => (matrix.transpose(), Conj::Yes),
-        }
-    };
-    let ((a, conj_a), (b, conj_b)) = (operand(gemm.a), operand(gemm.b));
-    let (start, rows, cols, stride) = parts(gemm.c);
-    // SAFETY: see the module's contract.
-    let c = unsafe { MatMut::from_raw_parts_mut(start, rows, cols, 1, stride) };
-    matmul_with_conj(c, accum, b, conj_b, a, conj_a, T::narrow(gemm.alpha), par);
 }

@@ -10,8 +10,8 @@ use num_complex::Complex64;
 use parking_lot::{Condvar, Mutex};
 
 use super::backend::{Folding, Gather, LocalGemm, RawEvent, RawQueue};
-use super::host_kernels as kernels;
 use super::region::{Copy, Region};
+use super::{host_gemm, host_kernels as kernels};
 use crate::element::{Fold, ScalarType};
 use crate::error::{Result, error};
 
@@ -177,7 +177,7 @@ impl RawQueue for HostQueue {
         let gemm = LocalGemm { scalar, alpha, a: (keep(a.0), a.1), b: (keep(b.0), b.1), beta, c: keep(c) };
         let work = gemm.dimensions().into_iter().fold(1, usize::saturating_mul);
         let threads = self.threads.clone();
-        self.submit(work > BACKGROUND_GEMM, move || unsafe { kernels::gemm(&gemm, &threads) })
+        self.submit(work > BACKGROUND_GEMM, move || unsafe { host_gemm::gemm(&gemm, &threads) })
     }
 
     fn record(&mut self) -> Result<Box<dyn RawEvent>> {

@@ -7,6 +7,7 @@ mod cpu;
 mod ferry;
 mod gpu;
 mod held;
+mod host_gemm;
 mod host_kernels;
 mod host_queue;
 mod kernel;

@@ -1,10 +1,10 @@
 use rand::{Rng, rngs::SmallRng};
 use rankweave::ndarray::{Array2, s};
 use rankweave::num_complex::{Complex32, Complex64};
-use rankweave::{Comm, DistMatrix, ErrorKind, Gemm, Grid, Layout, Op, Scalar, Strategy};
+use rankweave::{Comm, DistMatrix, ErrorKind, Gemm, Grid, Layout, Op, Runtime, Scalar, Strategy};
 
 use crate::data::{any_layout, apply, assert_holds, assert_refused, product, rng, whole, whole_matrix};
-use crate::ranks::{on_ranks, on_ranks_with};
+use crate::ranks::{on_bare_ranks, on_ranks, on_ranks_with, setups};
 
 const OPS: [Op; 3] = [Op::N, Op::T, Op::C];
 
@@ -71,6 +71,29 @@ fn random_products_on_six_ranks() {
 #[test]
 fn panels_and_tiles_past_the_limit_of_one_call_are_cut() {
     on_ranks_with(3, |options| options.cut_at(300), random_products);
+}
+
+/// The CPU copies a large transposed A, in slabs. These sizes leave a short one on both axes.
+#[test]
+fn a_large_a_is_transposed_on_any_threads() {
+    fn check<T: Scalar>(comm: &Comm, [op_a, op_b]: [Op; 2], beta: T) {
+        let (mut rng, [m, n, k]) = (rng(8), [2070, 17, 535]);
+        let [a, b, c] = [[k, m], op_b.shape([k, n]), [m, n]].map(|shape| whole_matrix::<T>(&mut rng, shape));
+        let [on_a, on_b, mut on_c] = [&a, &b, &c].map(|whole| spread(comm, whole, 64, [1, 1]));
+        let gemm = Gemm::new().op_a(op_a).op_b(op_b).beta(beta).panel(k);
+        gemm.run(&on_a, &on_b, &mut on_c).unwrap();
+        let mut expected = product(&apply(op_a, &a), &apply(op_b, &b));
+        expected.zip_mut_with(&c, |sum, &old| *sum += beta * old);
+        assert_holds(&on_c, &expected);
+    }
+    on_bare_ranks(1, || {
+        let runtime = Runtime::start(&setups()[0]).unwrap();
+        for threads in [1, 3] {
+            let comm = runtime.world(&setups()[0].clone().threads(threads)).unwrap();
+            check(&comm, [Op::T, Op::N], 0.0f64);
+            check(&comm, [Op::C, Op::T], Complex32::new(2.0, -1.0));
+        }
+    });
 }
 
 #[test]
