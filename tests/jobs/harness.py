@@ -1,12 +1,13 @@
 """Runs the command under mpirun, in a temporary folder.
 
-RANKWEAVE names the command, which must be built with the `testing` feature. RANKWEAVE_TEST_BACKENDS
-and RANKWEAVE_TEST_TRANSPORTS are as for the library's tests.
+RANKWEAVE names the command, which must be built with the `testing` feature. RANKWEAVE_TEST_BACKENDS,
+RANKWEAVE_TEST_TRANSPORTS and RANKWEAVE_TEST_WRAPPER are as for the library's tests.
 """
 
 import itertools
 import json
 import os
+import re
 import subprocess
 import tempfile
 import unittest
@@ -20,7 +21,10 @@ COMMAND = os.path.abspath(os.environ.get("RANKWEAVE", ROOT / "target/debug/rankw
 MPIRUN = os.environ.get("RANKWEAVE_MPIRUN", ROOT / "scripts/local-mpirun")
 BACKENDS = os.environ.get("RANKWEAVE_TEST_BACKENDS", "cpu,strict").split(",")
 TRANSPORTS = os.environ.get("RANKWEAVE_TEST_TRANSPORTS", "ipc,mpi,mixed").split(",")
+WRAPPER = os.environ.get("RANKWEAVE_TEST_WRAPPER", "").split()
 CORPUS = Path(os.environ.get("RANKWEAVE_CORPUS", "")).resolve() / "hdf5"
+# Open MPI 5 ends its own warnings with a NUL, and compute-sanitizer remarks on any status but 0.
+NOISE = re.compile("\0|========= Target application returned an error\n")
 
 needs_corpus = unittest.skipUnless(os.environ.get("RANKWEAVE_CORPUS"), "RANKWEAVE_CORPUS is not set")
 
@@ -73,7 +77,7 @@ class JobTest(unittest.TestCase):
         """Runs the command, alone unless `ranks` is given, and checks its exit status."""
         launcher = [MPIRUN, "-n", str(ranks)] if ranks else []
         done = subprocess.run(
-            [*launcher, COMMAND, *arguments],
+            [*launcher, *WRAPPER, COMMAND, *arguments],
             cwd=self.folder,
             env={"DEADLINE": "200", "OMPI_MCA_pml": "ob1", **os.environ, **dict(environment)},
             stdin=subprocess.DEVNULL,
@@ -83,8 +87,9 @@ class JobTest(unittest.TestCase):
             timeout=3600,
             check=False,
         )
-        # Open MPI 5 ends its own warnings with a NUL, which can land in either stream.
-        done.stdout, done.stderr = (text.replace("\0", "") for text in (done.stdout, done.stderr))
+        done.stdout, done.stderr = (NOISE.sub("", text) for text in (done.stdout, done.stderr))
+        # compute-sanitizer's findings change the status only of a command that succeeds.
+        self.assertNotIn("=========", done.stdout + done.stderr)
         # How a launcher tells of a signal is its own affair.
         self.assertTrue(
             done.returncode not in (0, 124) if status is None else done.returncode == status, done
