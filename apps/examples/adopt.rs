@@ -43,7 +43,7 @@ fn wrong_elements(comm: &Comm, salt: usize) -> Result<usize> {
 
 fn main() -> Result<()> {
     let universe = rankweave::mpi::initialize().expect("MPI starts once");
-    let (world, mut wrong) = (universe.world(), 0);
+    let (world, mut wrong) = (universe.world(), 0usize);
     let half = world.split_by_color(Color::with_value(world.rank() % 2)).expect("each rank has a colour");
     let own = wrong_elements(&Comm::adopt(&half, &Options::default())?, world.rank() as usize % 2)?;
 

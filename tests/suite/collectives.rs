@@ -281,7 +281,8 @@ fn the_examples_check_their_own_results() {
             let output =
                 Command::new(launcher()).args(["-n", ranks]).arg(folder.join(name)).output().unwrap();
             assert!(
-                output.status.success() && String::from_utf8_lossy(&output.stdout).contains(words),
+                output.status.success()
+                    && String::from_utf8_lossy(&output.stdout).matches(words).count() == 1,
                 "{output:?}"
             );
         }
