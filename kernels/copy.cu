@@ -63,8 +63,8 @@ __device__ void copy_piece(const Piece piece) {
 }
 
 // One block for each piece.
-extern "C" __global__ void copy_pieces(const Piece* pieces) {
-    // The table is in host memory, so only a few threads cross the bus for it.
+__device__ void copy_own_piece(const Piece* pieces) {
+    // The table may be in host memory, so only a few threads cross the bus for it.
     __shared__ Piece shared;
     if (threadIdx.x < sizeof(Piece) / sizeof(u64)) {
         ((u64*)&shared)[threadIdx.x] = ((const u64*)(pieces + blockIdx.x))[threadIdx.x];
@@ -73,14 +73,16 @@ extern "C" __global__ void copy_pieces(const Piece* pieces) {
     copy_piece(shared);
 }
 
-// The same with a table in device memory. The block that finishes last writes `launch` to `flag`,
+extern "C" __global__ void copy_pieces(const Piece* pieces) { copy_own_piece(pieces); }
+
+// The same, and the block that finishes last writes `launch` to `flag`,
 // in host memory, and leaves `finished` at 0 again.
 //
 // The host then tells its peers, whose GPUs and network cards read the copies. So each block releases its
 // writes to the last, on this GPU, and the last releases them to the whole system. CUDA's memory model makes
 // that transitive, and a system fence in every block would cost a microsecond more.
 extern "C" __global__ void copy_pieces_and_tell(const Piece* pieces, unsigned* finished, volatile u64* flag, u64 launch) {
-    copy_piece(pieces[blockIdx.x]);
+    copy_own_piece(pieces);
     __syncthreads();
     if (threadIdx.x == 0) {
         __threadfence();
