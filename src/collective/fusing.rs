@@ -18,7 +18,9 @@ use crate::comm::{Comm, Edge, neighbour_vote};
 use crate::device::{Allocation, Device};
 use crate::error::{Error, Result, error};
 use crate::memory::{Copies, Region, Space};
-use crate::transport::{Built, Direction, Key, Message, Mode, PeerInfo, PersistentBuilder, Route, Tag};
+use crate::transport::{
+    Built, Direction, Key, Message, Mode, PeerInfo, PersistentBuilder, Route, Tag, Unmappable,
+};
 
 /// Is told the bytes that a message moves.
 type OnMatched<'a> = Box<dyn FnOnce(usize) + 'a>;
@@ -137,11 +139,25 @@ impl<'a> OnEngine<'a> {
                 grown(&mut infos, phase).extend(info.map(|info| (edge.peer, info)));
             }
         }
+        infos.resize_with(phases.max(infos.len()), BTreeMap::new);
+        let mut builders = builders.and_then(|builders| if all_are_sound { Ok(builders) } else { Err(None) });
+        let mapped = builders.iter_mut().flatten().zip(&infos).map(|(builder, infos)| builder.map(infos));
+        let mut unmappable = mapped.collect::<Result<Vec<_>>>().unwrap_or_else(|failure| {
+            builders = Err(Some(failure));
+            Vec::new()
+        });
+        edges.iter().try_for_each(|edge| edge.send(&unmappable))?;
+        for edge in &edges {
+            let theirs: Vec<Unmappable> = edge.receive()?;
+            unmappable.iter_mut().zip(theirs).for_each(|(own, theirs)| own.merge(theirs));
+        }
         Ok(builders.and_then(|builders| {
-            let finish = |(phase, builder): (usize, PersistentBuilder<'a>)| {
-                builder.finish(grown(&mut infos, phase), Mode::Group).map_err(Some)
-            };
-            if all_are_sound { builders.into_iter().enumerate().map(finish).collect() } else { Err(None) }
+            let phases = builders.into_iter().zip(infos).zip(&unmappable);
+            phases
+                .map(|((builder, infos), unmappable)| {
+                    builder.finish(infos, unmappable, Mode::Group).map_err(Some)
+                })
+                .collect()
         }))
     }
 }

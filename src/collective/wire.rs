@@ -8,7 +8,9 @@ use rustc_hash::FxHashMap;
 use super::pieces::{Pieces, transfers};
 use crate::comm::{Agreement, Comm};
 use crate::error::Result;
-use crate::transport::{Key, Message, Mode, PeerInfo, Permit, PersistentBuilder, Prepared, decode, encode};
+use crate::transport::{
+    Key, Message, Mode, PeerInfo, Permit, PersistentBuilder, Prepared, Unmappable, decode, encode,
+};
 
 /// The ranks have agreed on the pieces' sizes, and on whether they have a `permit` for NCCL. Every rank must call it.
 pub(super) async fn wire<'a>(
@@ -31,9 +33,15 @@ pub(super) async fn wire<'a>(
     });
     let agreement = comm.vote(key, CALL, agreement).await?;
     let peer_infos = agreement.parcels.iter().map(|(rank, info)| Ok((comm.member(*rank), decode(info)?)));
-    let prepared = peer_infos
-        .collect::<Result<BTreeMap<usize, PeerInfo>>>()
-        .and_then(|peer_infos| builder?.finish(&peer_infos, Mode::Exchange { key, permit: permit.cloned() }));
+    let (mut builder, peer_infos) = (builder?, peer_infos.collect::<Result<BTreeMap<usize, PeerInfo>>>());
+    let refused = peer_infos.as_ref().map_err(Clone::clone).and_then(|peer_infos| builder.map(peer_infos));
+    let agreement = refused
+        .map(|own| Agreement { notice: (!own.is_empty()).then(|| encode(&own)), ..Agreement::default() });
+    let mut unmappable = Unmappable::default();
+    for (_, notice) in comm.vote(key, CALL, agreement).await?.parcels {
+        unmappable.merge(comm.or_poison(decode(&notice))?);
+    }
+    let prepared = builder.finish(peer_infos?, &unmappable, Mode::Exchange { key, permit: permit.cloned() });
     let prepared = comm.confirm(key, CALL, prepared).await?.prepared;
     comm.or_poison(prepared.connect(key).await).map(|()| prepared)
 }

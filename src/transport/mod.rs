@@ -24,7 +24,7 @@ pub(crate) use carriers::{
 };
 pub use counters::Counters;
 pub(crate) use engine::{Access, CollectiveComm, Deadline, Engine, Permit, Posted, Setup};
-pub(crate) use persistent::{Built, Message, Mode, PeerInfo, PersistentBuilder, Prepared};
+pub(crate) use persistent::{Built, Message, Mode, PeerInfo, PersistentBuilder, Prepared, Unmappable};
 pub use route::{Route, Transport};
 pub(crate) use shm_collectives::{ShmCollectives, Signature};
 pub(crate) use transfer::{Direction, Key, Native, Tag, Transfer, amount};

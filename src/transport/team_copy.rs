@@ -23,6 +23,9 @@ use crate::progress;
 /// After a failure, how long the leader has to finish a copy into this rank's memory.
 pub(super) const LEADER_GRACE: Duration = Duration::from_secs(1);
 
+/// Up to this size a batch runs as a replay, whose end the host learns of sooner.
+const LATENCY_BOUND_BYTES: usize = 16 << 20;
+
 /// A member's note. Without `ends` it gets no answer.
 #[derive(Default, Serialize, Deserialize)]
 struct Request {
@@ -225,9 +228,10 @@ impl Batch<'_> {
         if ipc.claim(member, claims.before)? {
             self.claimed.push((member, claims.after));
             for &SharedEnd { position, is_source, peer, ref memory } in ends {
-                let (region, mapping) = ipc.borrow(member, memory)?;
-                self.mappings.push(mapping);
-                pairs.add(End { owner: member, position, region }, is_source, peer);
+                if let Some((region, mapping)) = ipc.borrow(member, memory)? {
+                    self.mappings.push(mapping);
+                    pairs.add(End { owner: member, position, region }, is_source, peer);
+                }
             }
         }
         Ok(())
@@ -242,12 +246,14 @@ impl Batch<'_> {
             return Ok(true);
         }
         let stream = self.stream.insert(self.engine.setup().device.urgent_stream()?);
+        let is_small = copies.0.iter().map(|copy| copy.to.len()).sum::<usize>() <= LATENCY_BOUND_BYTES;
         // SAFETY: passed on to the caller.
-        let launches = unsafe { stream.start_copies(&mut copies) }?;
+        let launches =
+            unsafe { if is_small { stream.replay(&copies) } else { stream.start_copies(&mut copies) } }?;
         self.engine.state().report.launched(launches);
         progress::until_true(|| {
             progress::hurry();
-            stream.is_idle()
+            if is_small { stream.has_replayed() } else { stream.is_idle() }
         })
         .await?;
         self.stream = None;

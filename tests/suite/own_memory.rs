@@ -10,7 +10,7 @@ use rankweave::{
 };
 
 use crate::data::{assert_refused, product, rng, stamp, whole_matrix};
-use crate::ranks::{backends, on_bare_ranks, on_ranks, setups};
+use crate::ranks::{backends, on_bare_ranks, on_bare_ranks_with, on_ranks, setups};
 use crate::skip::skip;
 
 const ON_DEVICE: [ForeignKind; 2] = [ForeignKind::Malloc, ForeignKind::MallocAsync];
@@ -106,6 +106,47 @@ fn memory_is_freed_and_reallocated_between_exchanges() {
             let kind = ON_DEVICE[usize::from(own.random_ratio(1, 4))];
             kept.extend(exchange(comm, kind, len, round, shared.random_ratio(1, 3)));
             kept.retain(|_| own.random_ratio(1, 3));
+        }
+    });
+}
+
+/// CUDA refuses a mapping while a GPU-aware MPI in the same process keeps a stale one in its way.
+#[test]
+fn memory_that_the_driver_will_not_map_goes_by_mpi() {
+    const REFUSED: usize = 1 << 20;
+    on_bare_ranks_with(3, &[("RANKWEAVE_TEST_REFUSED_BYTES", (8 * REFUSED).to_string())], || {
+        let strict = Options::default().backend(Backend::Strict).transport(Transport::Ipc);
+        let runtime = Runtime::start(&strict).unwrap();
+        // On a device each, and then on one for which the first rank copies.
+        for options in [strict.clone(), strict.devices([0])] {
+            let comm = runtime.world(&options).unwrap();
+            let (me, counts) = (comm.rank(), [500; 3]);
+            for (round, refused_on) in
+                [[true; 3], [true, false, false], [false, true, false]].iter().enumerate()
+            {
+                let [mut sent, expected] = stamps(&comm, 500, round);
+                sent.resize(if refused_on[me] { REFUSED } else { 1500 }, 0);
+                let own = ForeignBuffer::from_slice(comm.device(), ForeignKind::Malloc, &sent).unwrap();
+                let library = DeviceBuffer::from_slice(comm.device(), &sent).unwrap();
+                for send in [own.view(), library.view()].map(|whole| whole.slice(..1500)) {
+                    let mut recv =
+                        [(); 3].map(|()| DeviceBuffer::<u64>::zeros(comm.device(), sent.len()).unwrap());
+                    let [one_off, in_group, in_exchange] =
+                        recv.each_mut().map(|whole| whole.view_mut().slice(..1500));
+                    let before = comm.counters();
+                    comm.all_to_allv(send, &counts, one_off, &counts).unwrap();
+                    assert!(!refused_on[1] || me != 1 || (comm.counters() - before).messages > 0);
+                    let mut group = Group::new();
+                    group.all_to_allv(&comm, send, &counts, in_group, &counts);
+                    group.prepare().unwrap().run().unwrap();
+                    let mut copy = DeviceBuffer::from_slice(comm.device(), &sent).unwrap();
+                    comm.prepare(copy.view_mut().slice(..1500), &counts, in_exchange, &counts)
+                        .unwrap()
+                        .run()
+                        .unwrap();
+                    assert!(recv.iter().all(|whole| whole.to_vec().unwrap()[..1500] == expected));
+                }
+            }
         }
     });
 }

@@ -3,6 +3,7 @@
 //! Its memory starts as NaN and has addresses that fault on the host, and its queues run work only
 //! when something waits for it. Freeing memory that a peer has mapped panics. With
 //! `RANKWEAVE_TEST_BROKEN_PEERS` set, a mapping leads to the wrong memory, as it can behind an IOMMU.
+//! `RANKWEAVE_TEST_REFUSED_BYTES` is a size from which it refuses to map allocations.
 //! It says nothing about the vendor bindings.
 
 mod foreign;
@@ -15,7 +16,7 @@ use foreign::OPAQUE;
 use super::backend::{Driver, ForeignKind, RawQueue};
 use super::cpu::HostQueue;
 use super::info::{Backend, DeviceInfo};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::memory::{
     Export, Foreign, Handle, HostMemory, Memory, PeerArena, Place, Region, available_host_memory,
 };
@@ -124,6 +125,10 @@ impl Driver for Strict {
     }
 
     fn import(&self, handle: &Handle, bytes: usize, arena: &PeerArena) -> Result<Box<dyn Memory>> {
+        let refused = std::env::var("RANKWEAVE_TEST_REFUSED_BYTES").ok().and_then(|text| text.parse().ok());
+        if refused.is_some_and(|least: usize| bytes >= least) {
+            return Err(error!(Internal, "the memory is already mapped"));
+        }
         if foreign::is_exported(handle) {
             return Ok(Box::new(foreign::import(handle, bytes, arena)?));
         }

@@ -27,7 +27,7 @@ impl Engine {
     ) -> Result<Option<(Region<'static>, Keep)>> {
         let mut state = self.usable_state()?;
         if peer != self.setup().rank {
-            return shared.map(|shared| state.ipc.borrow(peer, shared)).transpose();
+            return shared.map_or(Ok(None), |shared| state.ipc.borrow(peer, shared));
         }
         let own = state.windows.exposed.get(&(peer, window));
         // SAFETY: the caller uses the region only while it holds the second result.

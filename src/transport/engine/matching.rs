@@ -29,6 +29,20 @@ struct Chain {
     len: usize,
 }
 
+impl Chain {
+    /// Adds the receive of `offer` into `region` to the last of the `chains` if it continues that, or else to a new one.
+    fn add(chains: &mut Vec<Self>, offer: &Offer, region: Region<'static>) {
+        let adjoins = matches!(offer.source, Source::Network { adjoins: true, .. });
+        if !chains.last().is_some_and(|chain| adjoins && chain.parts[0].joined(region).is_some()) {
+            chains.push(Self::default());
+        }
+        let chain = chains.last_mut().expect("there is a chain to continue");
+        chain.ids.push(offer.id);
+        chain.len += region.len();
+        Region::append(&mut chain.parts, region);
+    }
+}
+
 /// Only receives that agree in both of these can share a run.
 #[derive(PartialEq, Eq, Hash)]
 struct ChainKey {
@@ -221,30 +235,25 @@ impl Matcher<'_> {
         for (id, offer) in std::mem::take(&mut self.tables.matches) {
             let Transfer { peer, region, .. } = *self.tables.transfer(id);
             let is_lent = matches!(offer.source, Source::Shared(_));
-            let (source, keep) = match offer.source {
-                Source::Own => (self.tables.transfer(offer.id).region, None),
+            let readable = match &offer.source {
+                Source::Own => Some((self.tables.transfer(offer.id).region, None)),
                 Source::Shared(shared) => {
-                    self.ipc.borrow(peer, &shared).map(|(source, keep)| (source, Some(keep)))?
+                    self.ipc.borrow(peer, shared)?.map(|(source, keep)| (source, Some(keep)))
                 }
                 Source::Inline(data) => {
-                    let Inline { arrived, start } = data.expect("an offer that has arrived has its data");
+                    let Inline { arrived, start } =
+                        data.as_ref().expect("an offer that has arrived has its data");
                     // SAFETY: the run keeps the bytes for as long as it uses the region.
-                    (unsafe { Region::of(&arrived[start..][..offer.len]).unbound() }, Some(arrived as _))
+                    let source = unsafe { Region::of(&arrived[*start..][..offer.len]).unbound() };
+                    Some((source, Some(arrived.clone() as _)))
                 }
-                Source::Network { nccl, adjoins } => {
-                    self.tables.accepted.insert((peer, offer.id), id);
-                    let chains =
-                        chains.entry(ChainKey { peer, nccl: nccl && region.on_device() }).or_default();
-                    let continues = |chain: &Chain| adjoins && chain.parts[0].joined(region).is_some();
-                    if !chains.last().is_some_and(continues) {
-                        chains.push(Chain::default());
-                    }
-                    let chain = chains.last_mut().expect("there is a chain to continue");
-                    chain.ids.push(offer.id);
-                    chain.len += region.len();
-                    Region::append(&mut chain.parts, region);
-                    continue;
-                }
+                Source::Network { .. } => None,
+            };
+            let Some((source, keep)) = readable else {
+                self.tables.accepted.insert((peer, offer.id), id);
+                let nccl = matches!(offer.source, Source::Network { nccl: true, .. }) && region.on_device();
+                Chain::add(chains.entry(ChainKey { peer, nccl }).or_default(), &offer, region);
+                continue;
             };
             self.tables.set_state(id, MatchState::Pulling(offer.id));
             let terms = Terms::Pull { source, keep, is_lent };

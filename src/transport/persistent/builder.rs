@@ -1,11 +1,11 @@
-//! Turns a rank's messages into a list of operations, in two steps.
+//! Turns a rank's messages into a list of operations, in three steps.
 //!
-//! [`PersistentBuilder::new`] describes this rank's memory in a [`PeerInfo`] for each peer. The caller exchanges
-//! these, and [`PersistentBuilder::finish`] matches the two ends of each piece, chooses its [`Protocol`], and lists
-//! what that takes.
+//! 1. [`PersistentBuilder::new`] describes this rank's memory in a [`PeerInfo`] for each peer. The caller exchanges these.
+//! 2. [`PersistentBuilder::map`] maps the memory that this rank is to copy. The caller tells the peers what it could not.
+//! 3. [`PersistentBuilder::finish`] matches the two ends of each piece, chooses its [`Protocol`], and lists what that takes.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ use super::prepared::{Prepared, ReservedTag};
 use super::protocol::{Endpoint, Piece, Protocol};
 use crate::error::{Result, error};
 use crate::memory::{ShmSegment, ShmSegmentName};
-use crate::transport::carriers::{Inbox, Link, SlotLayout};
+use crate::transport::carriers::{Inbox, Keep, Link, SlotLayout};
 use crate::transport::engine::Engine;
 use crate::transport::transfer::{Direction, Length, amount};
 
@@ -31,6 +31,20 @@ pub(crate) struct PeerInfo {
     /// For the MPI messages to this rank.
     tag: i32,
     ends: Vec<DescribedEnd>,
+}
+
+/// Pieces whose memory the rank that would copy them cannot map. They travel as if it had not been lent.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Unmappable(BTreeSet<PieceId>);
+
+impl Unmappable {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -67,6 +81,8 @@ pub(crate) struct PersistentBuilder<'a> {
     team: Vec<usize>,
     inboxes: BTreeMap<usize, OwnInbox>,
     bounces: Bounces<'a>,
+    /// Keeps what [`map`](Self::map) has mapped.
+    mappings: Vec<Keep>,
 }
 
 /// The result of [`PersistentBuilder::finish`].
@@ -90,7 +106,7 @@ impl<'a> PersistentBuilder<'a> {
         };
         let ends: Vec<_> = messages.iter_mut().map(end).collect();
         let inboxes = make_inboxes(engine, &team, &messages, &ends)?;
-        Ok(Self { engine: engine.clone(), tag, messages, ends, team, inboxes, bounces })
+        Ok(Self { engine: engine.clone(), tag, messages, ends, team, inboxes, bounces, mappings: Vec::new() })
     }
 
     /// What each peer has to be told.
@@ -114,25 +130,51 @@ impl<'a> PersistentBuilder<'a> {
     }
 
     /// Takes what the peers have told this rank. It fails unless each send and its receive fit each other.
-    pub fn finish(self, infos: &BTreeMap<usize, PeerInfo>, mode: Mode) -> Result<Built<'a>> {
-        let Self { engine, tag, mut messages, ends, team, inboxes, bounces } = self;
+    pub fn map(&mut self, infos: &BTreeMap<usize, PeerInfo>) -> Result<Unmappable> {
+        let (setup, mut unmappable) = (self.engine.setup(), Unmappable::default());
+        let me = setup.rank;
+        for piece in pair_up(me, self.ends.iter().chain(infos.values().flat_map(|info| &info.ends)))? {
+            if piece.protocol_for(setup, &self.team) != Some(Protocol::Copy { by: me }) {
+                continue;
+            }
+            let ends = [(piece.id.sender, piece.source), (piece.id.receiver, piece.target)];
+            for (owner, end) in ends.into_iter().filter(|&(owner, _)| owner != me) {
+                for shared in end.shared.iter().flatten() {
+                    match self.engine.state().ipc.borrow(owner, shared)? {
+                        Some((_, mapping)) => self.mappings.push(mapping),
+                        None => drop(unmappable.0.insert(piece.id)),
+                    }
+                }
+            }
+        }
+        Ok(unmappable)
+    }
+
+    /// `unmappable` has what this rank and all of its peers have found.
+    pub fn finish(
+        self,
+        mut infos: BTreeMap<usize, PeerInfo>,
+        unmappable: &Unmappable,
+        mode: Mode,
+    ) -> Result<Built<'a>> {
+        let Self { engine, tag, mut messages, mut ends, team, inboxes, bounces, mappings: _mappings } = self;
+        for end in ends.iter_mut().chain(infos.values_mut().flat_map(|info| &mut info.ends)) {
+            if unmappable.0.contains(&end.id) {
+                end.endpoint.shared = None;
+            }
+        }
         let setup = engine.setup();
         let pieces = pair_up(setup.rank, ends.iter().chain(infos.values().flat_map(|info| &info.ends)))?;
         let positions: BTreeMap<_, _> =
             ends.iter().enumerate().map(|(position, end)| ((end.id, end.is_source), position)).collect();
-        let mut list = OperationList::new(&engine, mode, tag.tag, open_links(inboxes, infos)?);
+        let mut list = OperationList::new(&engine, mode, tag.tag, open_links(inboxes, &infos)?);
         for piece in pieces {
             let [send, receive] = [true, false].map(|is_source| positions.get(&(piece.id, is_source)));
             if let Some(&receive) = receive {
                 messages[receive].shorten(piece.source.len);
             }
             let [send, receive] = [send, receive].map(|position| position.map(|&at| &messages[at]));
-            let protocol = match (piece.leader(&team), send.or(receive)) {
-                _ if piece.source.len == 0 => continue,
-                (Some(leader), _) => Protocol::Copy { by: leader },
-                (None, Some(own)) => piece.protocol(setup, own.peer),
-                (None, None) => continue,
-            };
+            let Some(protocol) = piece.protocol_for(setup, &team) else { continue };
             if protocol == (Protocol::Copy { by: setup.rank }) {
                 list.add_copy(&piece, send, receive)?;
             }

@@ -141,7 +141,9 @@ impl<'a> OperationList<'a> {
             .as_ref()
             .ok_or_else(|| error!(Internal, "rank {rank} has not shared its memory"))?;
         let map = |shared| {
-            let (region, mapping) = self.engine.state().ipc.borrow(rank, shared)?;
+            let borrowed = self.engine.state().ipc.borrow(rank, shared)?;
+            let (region, mapping) =
+                borrowed.ok_or_else(|| error!(Internal, "a mapping of rank {rank} has gone"))?;
             self.program.mappings.push(mapping);
             Ok(region)
         };

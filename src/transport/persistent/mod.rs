@@ -27,7 +27,7 @@ mod operation;
 mod prepared;
 mod protocol;
 
-pub(crate) use builder::{Built, PeerInfo, PersistentBuilder};
+pub(crate) use builder::{Built, PeerInfo, PersistentBuilder, Unmappable};
 pub(crate) use list::Mode;
 pub(crate) use message::Message;
 pub(crate) use prepared::Prepared;

@@ -60,14 +60,26 @@ impl Piece<'_> {
         test(self.source) && test(self.target)
     }
 
+    /// `None` if this rank has nothing to do for the piece: it is empty, or of two other ranks that do without their leader.
+    pub fn protocol_for(&self, setup: &Setup, team: &[usize]) -> Option<Protocol> {
+        let PieceId { sender, receiver, .. } = self.id;
+        match self.leader(team) {
+            _ if self.source.len == 0 => None,
+            Some(leader) => Some(Protocol::Copy { by: leader }),
+            None if sender == setup.rank => Some(self.protocol(setup, receiver)),
+            None if receiver == setup.rank => Some(self.protocol(setup, sender)),
+            None => None,
+        }
+    }
+
     /// The leader of `team`, if that rank copies the piece.
-    pub fn leader(&self, team: &[usize]) -> Option<usize> {
+    fn leader(&self, team: &[usize]) -> Option<usize> {
         let is_within_team = team.contains(&self.id.sender) && team.contains(&self.id.receiver);
         (is_within_team && self.both(|end| end.on_device && end.shared.is_some())).then(|| team[0])
     }
 
     /// For a piece between this rank and `peer`, which no leader copies.
-    pub fn protocol(&self, setup: &Setup, peer: usize) -> Protocol {
+    fn protocol(&self, setup: &Setup, peer: usize) -> Protocol {
         let Self { source, target, .. } = self;
         let eager_bytes = if source.shared.is_some() { EAGER_BYTES_IF_MAPPED } else { usize::MAX };
         let is_near_host_memory = setup.shares_host_memory[peer] && self.both(|end| end.on_host);

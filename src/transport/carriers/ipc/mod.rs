@@ -8,6 +8,7 @@
 //! | `loans` | Keeps the library's memory alive while a peer has it mapped |
 //! | `exports` | Lends the program's own device memory, and notices when that is freed |
 //! | `mapping_cache` | Keeps the mappings of such memory open between transfers |
+//! | `refusals` | Remembers what the driver would not map |
 //! | `send_copies` | Bounces device memory that cannot be mapped through the library's |
 
 mod claims;
@@ -15,6 +16,7 @@ mod exports;
 pub(super) mod link;
 mod loans;
 mod mapping_cache;
+mod refusals;
 mod send_copies;
 
 use std::collections::VecDeque;
@@ -25,6 +27,7 @@ use loans::Loans;
 pub(crate) use loans::{LoanMessage, Shared};
 #[cfg(feature = "testing")]
 pub use mapping_cache::cached_mappings;
+use refusals::Refusals;
 use rustc_hash::FxHashMap;
 use send_copies::SendCopies;
 use serde::{Deserialize, Serialize};
@@ -105,6 +108,7 @@ pub(crate) struct Ipc {
     peers: Peers,
     loans: Loans,
     exports: Exports,
+    refusals: Refusals,
     /// The allocations that peers' programs have freed, by peer and id, until their mappings have been closed.
     freed_by_peers: Vec<(usize, u64)>,
     send_copies: SendCopies,
@@ -149,6 +153,7 @@ impl Ipc {
             peers: Peers::default(),
             loans: Loans::default(),
             exports: Exports::new(device, export_limit.unwrap_or(device.info().memory / 2)),
+            refusals: Refusals::default(),
             freed_by_peers: Vec::new(),
             send_copies: SendCopies::default(),
             copies: Copies::default(),
@@ -202,16 +207,23 @@ impl Ipc {
 
     /// Maps what `peer` has lent. The region is valid while the second result lives. If it is the program's own memory,
     /// it may be used only while `peer` is inside the transfer for which it lent it.
-    pub(crate) fn borrow(&mut self, peer: usize, shared: &Shared) -> Result<(Region<'static>, Keep)> {
+    ///
+    /// `None` if the driver refuses, so that MPI has to carry the data.
+    pub(crate) fn borrow(&mut self, peer: usize, shared: &Shared) -> Result<Option<(Region<'static>, Keep)>> {
         let Peer { arena, .. } = self.peers.open(peer)?;
-        if Export::is_foreign(shared.export().id) {
-            let (origin, user) = mapping_cache::borrow(&self.device, shared.export(), arena)?;
-            // SAFETY: the mapping is closed only when it has no user, or after its owner has freed the memory.
-            return Ok((unsafe { shared.mapped_at(origin) }, user));
+        let id = shared.export().id;
+        if self.refusals.is_recent(peer, id) {
+            return Ok(None);
         }
-        let import = |export: &Export| mapping_cache::import(&self.device, export, arena);
-        let (region, mapping) = self.loans.borrow(peer, shared, import)?;
-        Ok((region, mapping))
+        let borrowed = if Export::is_foreign(id) {
+            mapping_cache::borrow(&self.device, shared.export(), arena)
+                // SAFETY: the mapping is closed only when it has no user, or after its owner has freed the memory.
+                .map(|(origin, user)| (unsafe { shared.mapped_at(origin) }, user as Keep))
+        } else {
+            let import = |export: &Export| mapping_cache::import(&self.device, export, arena);
+            self.loans.borrow(peer, shared, import).map(|(region, mapping)| (region, mapping as Keep))
+        };
+        Ok(borrowed.map_err(|why| self.refusals.note(peer, id, &why)).ok())
     }
 
     pub(crate) fn on_message(&mut self, peer: usize, message: LoanMessage) {
