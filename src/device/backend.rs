@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use num_complex::Complex64;
 
+use super::built_in::BuiltIn;
 use super::launch::Launch;
 use crate::element::{ElementType, Fold, Op, ScalarType};
 use crate::error::{Result, ensure, error};
@@ -126,6 +127,8 @@ pub(crate) trait RawQueue: Send {
     /// types that the back end cannot multiply is an `Internal` error.
     unsafe fn gemm(&mut self, gemm: &LocalGemm<'_>) -> Result<()>;
 
+    unsafe fn built_in(&mut self, call: Box<dyn BuiltIn>) -> Result<()>;
+
     /// `arguments` point at values of the kernel's parameter types.
     unsafe fn launch(
         &mut self,
@@ -137,9 +140,7 @@ pub(crate) trait RawQueue: Send {
     }
 
     /// The device pointer for device memory or mapped pinned memory.
-    fn seen_from_kernels(&self, region: Region<'_>) -> Result<usize> {
-        Ok(region.address)
-    }
+    fn seen_from_kernels(&self, region: Region<'_>) -> Result<usize>;
 
     fn record(&mut self) -> Result<Box<dyn RawEvent>>;
 

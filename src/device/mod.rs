@@ -4,6 +4,7 @@ mod allocation;
 mod backend;
 mod bounce;
 mod buffer;
+mod built_in;
 mod copy_threads;
 mod cpu;
 #[cfg(feature = "testing")]
@@ -32,7 +33,10 @@ use backend::{Driver, RawQueue};
 pub(crate) use backend::{Folding, Gather, GemmInput, GemmOutput, LocalGemm};
 pub(crate) use bounce::{BounceBuffer, BounceRing, CopyOrder, Packer, Slot};
 pub use buffer::{DeviceBuffer, HostBuffer};
+pub(crate) use built_in::{BuiltIn, DeviceRect, Function};
 pub(crate) use cpu::fold_on_host;
+#[cfg(test)]
+pub(crate) use gpu::assert_compiles;
 pub(crate) use gpu::load_rocm;
 pub(crate) use gpu_lock::GpuLock;
 pub use held::{Readable, Writable};

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::Device;
 use super::backend::{Folding, Gather, GemmInput, GemmOutput, LocalGemm, RawEvent, RawQueue};
+use super::built_in::{BuiltIn, DeviceRect};
 use super::cpu::HostQueue;
 use super::kernel::{Argument, Kernel};
 use super::launch::Launch;
@@ -364,6 +365,19 @@ impl<'env> Queue<'_, 'env> {
             // SAFETY: see `copies`.
             unsafe { self.raw().scale(region, scalar, gemm.beta) }
         }
+    }
+
+    /// Describes memory for a [`built_in`](Self::built_in) kernel. It must be the device's, or on a host stream the host's.
+    pub(crate) fn rect(&self, region: Region<'env>) -> Result<DeviceRect> {
+        let Region { rows, width, pitch, .. } = region;
+        Ok(DeviceRect { address: self.stream.seen_from_kernels(region)?, rows, width, pitch })
+    }
+
+    /// # Safety
+    /// The call's rectangles must come from [`rect`](Self::rect) of this queue, and it must keep within them.
+    pub(crate) unsafe fn built_in(&mut self, call: impl BuiltIn) -> Result<()> {
+        // SAFETY: see `copies`.
+        unsafe { self.raw().built_in(Box::new(call)) }
     }
 
     /// Whether all queued work has run.

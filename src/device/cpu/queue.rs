@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::{gemm as host_gemm, kernels};
 use crate::device::backend::{Folding, Gather, GemmInput, GemmOutput, LocalGemm, RawEvent, RawQueue};
+use crate::device::built_in::BuiltIn;
 use crate::element::{Fold, ScalarType};
 use crate::error::{Result, error};
 use crate::memory::{RectCopy, Region, copy_on_host};
@@ -194,6 +195,15 @@ impl RawQueue for HostQueue {
         let work = gemm.dimensions().to_array().into_iter().fold(1, usize::saturating_mul);
         let threads = self.threads.clone();
         self.submit(work > BACKGROUND_GEMM, move || unsafe { host_gemm::gemm(&gemm, scalar, &threads) })
+    }
+
+    unsafe fn built_in(&mut self, call: Box<dyn BuiltIn>) -> Result<()> {
+        let threads = self.threads.clone();
+        self.submit(true, move || threads.install(move || unsafe { call.run_on_host() }))
+    }
+
+    fn seen_from_kernels(&self, region: Region<'_>) -> Result<usize> {
+        Ok((self.reveal)(region).address)
     }
 
     fn record(&mut self) -> Result<Box<dyn RawEvent>> {

@@ -3,8 +3,11 @@
 use std::ffi::CString;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::vendor::{Context, Kind, Owned};
 use crate::device::backend::RawKernel;
+use crate::device::built_in::Function;
 use crate::device::info::DeviceInfo;
 use crate::error::{Result, error};
 
@@ -71,13 +74,21 @@ pub(super) struct Kernels {
     pub scale: usize,
     pub fold: usize,
     _module: Module,
+    compiled_on_demand: Mutex<Vec<OnDemand>>,
+    context: Arc<dyn Context>,
+    info: DeviceInfo,
+}
+
+/// The module of some [`Function`]s.
+struct OnDemand {
+    source: &'static str,
+    options: Vec<String>,
+    module: Module,
 }
 
 impl Kernels {
     pub fn load(context: &Arc<dyn Context>, info: &DeviceInfo) -> Result<Self> {
-        // The built-in sources are valid, so a failure means that the compiler is too old for the GPU.
-        let module =
-            Module::compile(context, info, SOURCE, &[]).map_err(|why| error!(Unavailable, "{why}"))?;
+        let module = compile_own(context, info, SOURCE, &[])?;
         Ok(Self {
             copy_pieces: module.function("copy_pieces")?,
             copy_pieces_and_tell: module.function("copy_pieces_and_tell")?,
@@ -85,33 +96,73 @@ impl Kernels {
             scale: module.function("scale")?,
             fold: module.function("fold")?,
             _module: module,
+            compiled_on_demand: Mutex::default(),
+            context: context.clone(),
+            info: info.clone(),
         })
+    }
+
+    /// A handle that lives as long as `self`.
+    pub fn on_demand(&self, Function { source, options, name }: Function) -> Result<usize> {
+        let mut compiled = self.compiled_on_demand.lock();
+        if let Some(known) = compiled.iter().find(|known| known.options == options && known.source == source)
+        {
+            return known.module.function(name);
+        }
+        let borrowed = Vec::from_iter(options.iter().map(String::as_str));
+        let module = compile_own(&self.context, &self.info, source, &borrowed)?;
+        let function = module.function(name)?;
+        compiled.push(OnDemand { source, options, module });
+        Ok(function)
     }
 }
 
+/// The library's own sources are valid, so a failure means that the compiler is too old for the GPU.
+fn compile_own(
+    context: &Arc<dyn Context>,
+    info: &DeviceInfo,
+    source: &str,
+    options: &[&str],
+) -> Result<Module> {
+    Module::compile(context, info, source, options).map_err(|why| error!(Unavailable, "{why}"))
+}
+
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use std::io::Write;
 
+    use super::super::compiler::Compiler;
     use crate::device::Backend;
 
-    #[test]
-    fn the_kernels_compile_and_an_error_has_the_log() {
-        for (backend, architectures) in
-            [(Backend::Cuda, &["sm_80", "sm_90"][..]), (Backend::Hip, &["gfx90a"])]
-        {
-            let compiler = match super::super::vendor(backend).and_then(|vendor| vendor.compiler().1) {
-                Ok(compiler) => compiler,
+    /// The compilers that are installed, each with the architectures to try.
+    fn compilers() -> impl Iterator<Item = (&'static Compiler, &'static [&'static str])> {
+        let wanted = [(Backend::Cuda, &["sm_80", "sm_90"][..]), (Backend::Hip, &["gfx90a"])];
+        wanted.into_iter().filter_map(|(backend, architectures)| {
+            match super::super::vendor(backend).and_then(|vendor| vendor.compiler().1) {
+                Ok(compiler) => Some((compiler, architectures)),
                 Err(missing) => {
                     // The harness would capture `eprintln!`, and hide it.
                     let line = format!("SKIPPED compiling the kernels for {backend}: {missing}\n");
                     std::io::stderr().write_all(line.as_bytes()).unwrap();
-                    continue;
+                    None
                 }
-            };
-            for architecture in architectures {
-                assert!(compiler.compile(architecture, super::SOURCE, &[]).unwrap().starts_with(b"\x7fELF"));
             }
+        })
+    }
+
+    /// CI runs the tests whose names contain `the_kernels_compile` with each compiler.
+    pub(crate) fn assert_compiles(source: &str, options: &[&str]) {
+        for (compiler, architectures) in compilers() {
+            for architecture in architectures {
+                assert!(compiler.compile(architecture, source, options).unwrap().starts_with(b"\x7fELF"));
+            }
+        }
+    }
+
+    #[test]
+    fn the_kernels_compile_and_an_error_has_the_log() {
+        assert_compiles(super::SOURCE, &[]);
+        for (compiler, architectures) in compilers() {
             let source = "extern \"C\" __global__ void one(int* out) { *out = VALUE; }";
             compiler.compile(architectures[0], source, &["-DVALUE=1"]).unwrap();
             let message = compiler.compile(architectures[0], source, &[]).unwrap_err().to_string();

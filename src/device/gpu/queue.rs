@@ -14,6 +14,7 @@ use super::memory::Table;
 use super::replay::Replay;
 use super::vendor::{Blas, Context, Kind, Owned};
 use crate::device::backend::{Folding, Gather, LocalGemm, RawEvent, RawKernel, RawQueue};
+use crate::device::built_in::BuiltIn;
 use crate::device::launch::Launch;
 use crate::element::{Fold, ScalarType};
 use crate::error::Result;
@@ -293,6 +294,12 @@ impl RawQueue for GpuQueue {
             unset => unset.insert(unsafe { context.blas(self.stream.handle) }?),
         };
         unsafe { blas.gemm(gemm) }
+    }
+
+    unsafe fn built_in(&mut self, call: Box<dyn BuiltIn>) -> Result<()> {
+        let (function, parameter) = (self.kernels.on_demand(call.function())?, call.parameter());
+        let mut arguments = [parameter.as_ptr().cast()];
+        unsafe { self.stream.bound()?.launch(self.stream.handle, function, &call.launch(), &mut arguments) }
     }
 
     unsafe fn launch(
