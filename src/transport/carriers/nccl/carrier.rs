@@ -113,6 +113,8 @@ pub(crate) struct Nccl {
     enqueuing: Option<Enqueuing>,
     in_flight: VecDeque<(Launch, Event, Running)>,
     spare_events: Vec<Event>,
+    /// Launches that have ended, for their empty lists.
+    spare_launches: Vec<Launch>,
     stream: Stream,
     watchdog: Watchdog,
     device: Device,
@@ -147,6 +149,7 @@ impl Nccl {
             enqueuing: None,
             in_flight: VecDeque::new(),
             spare_events: Vec::new(),
+            spare_launches: Vec::new(),
             stream: device.urgent_stream()?,
             watchdog,
             device: device.clone(),
@@ -330,7 +333,8 @@ impl Nccl {
         report.counters.launches += unsafe { self.stream.start_copies(&mut self.unpacking) }? as u64;
         let event = self.stream.record_reusing(self.spare_events.pop())?;
         if let Some(Enqueuing { held, .. }) = self.enqueuing.take() {
-            self.in_flight.push_back((std::mem::take(&mut self.next), event, held.launched()));
+            let launch = std::mem::replace(&mut self.next, self.spare_launches.pop().unwrap_or_default());
+            self.in_flight.push_back((launch, event, held.launched()));
         }
         report.pace = Pace::Moved;
         Ok(())
@@ -362,9 +366,12 @@ impl Carrier for Nccl {
                     .is_ready()
                     .map(drop);
             }
-            if let Some((launch, event, _)) = self.in_flight.pop_front() {
-                report.finished.extend(launch.ids);
-                self.outcomes.extend(launch.ticket.map(|ticket| (ticket, true)));
+            if let Some((Launch { mut ids, ticket, mut scratch, .. }, event, _)) = self.in_flight.pop_front()
+            {
+                report.finished.append(&mut ids);
+                self.outcomes.extend(ticket.map(|ticket| (ticket, true)));
+                scratch.clear();
+                self.spare_launches.push(Launch { ids, scratch, ..Launch::default() });
                 self.spare_events.push(event);
                 report.pace = Pace::Moved;
             }
