@@ -93,6 +93,8 @@ impl Engine {
     /// Describes the transfers that the leader can map, and opens their claims.
     fn lend_to(&self, leader: usize, transfers: &[Transfer<'_>]) -> Result<Request> {
         let state = &mut *self.usable_state()?;
+        // The leader can still read the memory of a rank whose kernel has failed, and would pass on what that left.
+        state.ipc.check_device()?;
         let describe = |(position, &Transfer { direction, peer, region, .. }): (usize, &Transfer<'_>)| {
             let memory = state.ipc.lend(leader, region)?;
             Some(SharedEnd { position, is_source: direction == Direction::Send, peer, memory })

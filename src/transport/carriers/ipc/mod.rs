@@ -259,6 +259,11 @@ impl Ipc {
         self.exports.end_all();
     }
 
+    /// Fails if this rank's device has, as after a kernel that trapped.
+    pub(crate) fn check_device(&mut self) -> Result<()> {
+        self.stream.is_idle().map(drop)
+    }
+
     /// Opens this rank's offer `id` to a claim. False if its word is taken.
     pub(crate) fn open_claim(&self, id: Id) -> bool {
         self.claims.as_ref().is_some_and(|(own, _)| own.open(id))
