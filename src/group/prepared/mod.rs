@@ -149,8 +149,11 @@ impl<'a, B> PreparedGroup<'a, B> {
     /// Waits until the latest run has ended, and returns its failure.
     #[inline]
     pub fn wait(&mut self) -> Result<()> {
+        // By the end of the first looks a device has usually been given its copies, which then hide the round of progress.
+        let first_looks = progress::quick_looks() / 8;
+        let has_ended = self.runner()?.ends_within(first_looks);
         progress::advance_if_due();
-        if self.runner()?.ends_soon() {
+        if has_ended || self.runner()?.ends_within(progress::quick_looks() - first_looks) {
             return Ok(());
         }
         self.look().unwrap_or_else(|| check_may_wait().and_then(|()| progress::wait_for(|| self.look())))

@@ -7,7 +7,7 @@ use crate::error::{Error, Result, error};
 use crate::group::flight::Flight;
 use crate::group::operation::{Operation, Turn, Work};
 use crate::group::pending::{Pending, Ticket};
-use crate::progress::{self, Pace, ThreadWork};
+use crate::progress::{Pace, ThreadWork};
 
 /// An operation that is not fused. Each run starts it as a group that is not prepared would.
 pub(super) struct Repeated<'a> {
@@ -85,12 +85,12 @@ impl<'a> Runner<'a> {
         }
     }
 
-    /// Spins for a moment, since a run within a node takes less time than one round of all other progress. True if the
+    /// Spins for so many looks, since a run within a node takes less time than one round of all other progress. True if the
     /// latest run has succeeded.
     #[inline]
-    pub fn ends_soon(&mut self) -> bool {
+    pub fn ends_within(&mut self, looks: u32) -> bool {
         if !self.schedule.needs_engine && self.flight.is_none() {
-            for _ in 0..progress::quick_looks() {
+            for _ in 0..looks {
                 if !matches!(self.state, State::Running) {
                     break;
                 }
