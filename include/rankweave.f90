@@ -883,6 +883,19 @@ module rankweave
   end interface
 
   interface
+    type(c_ptr) function c_gemm_report() bind(c, name="rankweave_gemm_report")
+      import
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_gemm_moduli(moduli) bind(c)
+      import
+      integer(c_int), intent(out), target :: moduli
+    end function
+  end interface
+
+  interface
     integer(c_int) function c_redistribute(context, op, from, to) bind(c, name="rankweave_redistribute")
       import
       type(c_ptr), value :: context
@@ -962,9 +975,9 @@ module rankweave
       rankweave_group_wait_timeout, rankweave_group_cancel, rankweave_group_destroy, rankweave_group_connect, &
       rankweave_connection_destroy, rankweave_group_send_memory, rankweave_group_recv_memory, rankweave_remote_size, &
       rankweave_remote_destroy, rankweave_group_put, rankweave_group_get, rankweave_group_signal, &
-      rankweave_group_wait_signal, rankweave_local_shape, rankweave_gemm, rankweave_gemm_with, rankweave_redistribute, &
-      rankweave_dataset_shape, rankweave_read, rankweave_run_job, rankweave_run_job_with
-  public :: rankweave_error_message, rankweave_version, rankweave_init, rankweave_write
+      rankweave_group_wait_signal, rankweave_local_shape, rankweave_gemm, rankweave_gemm_with, rankweave_gemm_moduli, &
+      rankweave_redistribute, rankweave_dataset_shape, rankweave_read, rankweave_run_job, rankweave_run_job_with
+  public :: rankweave_error_message, rankweave_gemm_report, rankweave_version, rankweave_init, rankweave_write
 
 contains
 
@@ -1045,6 +1058,11 @@ contains
   function rankweave_error_message() result(text)
     character(:), allocatable :: text
     text = from_c(c_error_message())
+  end function
+
+  function rankweave_gemm_report() result(text)
+    character(:), allocatable :: text
+    text = from_c(c_gemm_report())
   end function
 
   function rankweave_version() result(text)

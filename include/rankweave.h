@@ -376,16 +376,23 @@ typedef struct rankweave_matrix {
 int rankweave_local_shape(rankweave_context context, const rankweave_matrix* matrix, int64_t* rows, int64_t* cols);
 
 /* Collective. C = alpha op(A) op(B) + beta C, where an op is 'N', 'T' or 'C'. The factors are in host memory, and
- * all five are of one type. The part of C that is used may not overlap A or B. */
+ * all five are of one type, except that for RANKWEAVE_F32, A and B may both be RANKWEAVE_F16 or both RANKWEAVE_BF16.
+ * The part of C that is used may not overlap A or B. */
 int rankweave_gemm(rankweave_context context, char op_a, char op_b, const void* alpha, const rankweave_matrix* a,
                    const rankweave_matrix* b, const void* beta, const rankweave_matrix* c);
 
-/* As rankweave_gemm. `options` is null, or has a gemm step's keys for the schedule: "transfer=stream; panel=1024".
- * Unless `residual` is null, the product is checked against a random vector, and one that is wrong is
+/* As rankweave_gemm. `options` is null, or has a gemm step's keys for the method and the schedule:
+ * "reproducible=true; transfer=stream; panel=1024". Unless `residual` is null, the product is checked against a random vector, and one that is wrong is
  * RANKWEAVE_VERIFICATION. */
 int rankweave_gemm_with(rankweave_context context, char op_a, char op_b, const void* alpha, const rankweave_matrix* a,
                         const rankweave_matrix* b, const void* beta, const rankweave_matrix* c,
                         const char* options, double* residual);
+
+/* What this thread's latest product ran on: "int8, with 14 moduli", or "native, because" and a reason. It is empty if that
+ * product failed, and valid until the next. */
+const char* rankweave_gemm_report(void);
+/* The moduli that the int8 engine used for that product, or 0 if it was native. */
+int rankweave_gemm_moduli(int* moduli);
 
 /* Collective. to = op(from), where op is 'N' or 'T'. The two are of one type, which may be any. They may differ in
  * blocks, grid, storage and memory, and may not overlap. */

@@ -2,6 +2,18 @@
 
 typedef unsigned long long u64;
 
+// A product that is rounded before it is added, as on the host, so that both get the same bits.
+#ifdef __HIP__
+template <typename Real>
+__device__ Real times(Real x, Real y) {
+#pragma clang fp contract(off)
+    return x * y;
+}
+#else
+__device__ float times(float x, float y) { return __fmul_rn(x, y); }
+__device__ double times(double x, double y) { return __dmul_rn(x, y); }
+#endif
+
 template <typename Real>
 __device__ void scale_matrix(u64 data, u64 rows, u64 width, u64 pitch, u64 parts, Real re, Real im) {
     const u64 cols = width / (parts * sizeof(Real)), step = (u64)gridDim.x * blockDim.x;
@@ -11,8 +23,8 @@ __device__ void scale_matrix(u64 data, u64 rows, u64 width, u64 pitch, u64 parts
             value[0] *= re;
         } else {
             const Real x = value[0], y = value[1];
-            value[0] = x * re - y * im;
-            value[1] = x * im + y * re;
+            value[0] = times(x, re) - times(y, im);
+            value[1] = times(x, im) + times(y, re);
         }
     }
 }

@@ -49,9 +49,9 @@ ON_A_GPU = [
     Benchmark(4, f"alltoallv {GPU_SIZES} --set runtime.transport=mpi"),
     Benchmark(4, f"alltoallv {GPU_SIZES} --set runtime.transport=nccl"),
     Benchmark(4, "group --size 1KiB --repeats 3"),
-    Benchmark(4, "gemm --size 8192 --repeats 3"),
-    Benchmark(1, "gemm --size 8192 --repeats 3 --memory pinned"),
-    Benchmark(1, "gemm --size 8192 --repeats 3 --memory pageable"),
+    Benchmark(4, "gemm --size 8192 --repeats 3 --baselines none"),
+    Benchmark(1, "gemm --size 8192 --repeats 3 --baselines none --memory pinned"),
+    Benchmark(1, "gemm --size 8192 --repeats 3 --baselines none --memory pageable"),
     Benchmark(1, "scatter --size 512MiB --repeats 3 --set runtime.devices=[0,0,0,0]"),
     Benchmark(1, "hdf5"),
 ]

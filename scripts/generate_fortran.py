@@ -26,7 +26,7 @@ NOTICE = (
 )
 
 # Functions whose wrappers are in the template.
-WRAPPED_BY_HAND = {"error_message", "version", "init_fortran", "write"}
+WRAPPED_BY_HAND = {"error_message", "gemm_report", "version", "init_fortran", "write"}
 # Pointers that may be null.
 OPTIONAL = {"send_offsets", "recv_offsets", "options", "output", "message", "residual", "trail"}
 # Pointers to several values, besides those to constant numbers.

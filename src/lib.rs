@@ -64,7 +64,9 @@ pub use group::{
 pub use io::Hdf5;
 pub use job::{Forecast, Job, Overrides, Run, StepForecast, StepReport};
 pub use layout::{Grid, Layout};
-pub use linalg::{Gemm, GemmSchedule, Operand, Pipeline, Strategy, Transfer};
+pub use linalg::{
+    Gemm, GemmReport, GemmSchedule, Method, Multiplicand, Operand, Pipeline, Strategy, Transfer,
+};
 pub use plan::{Algorithm, Chunks, Collective, Plan, PlanBuilder, PlanPair, PlanSummary};
 pub use transport::{Counters, Route, Transport};
 pub use {half, mpi, ndarray, num_complex};
@@ -79,5 +81,5 @@ pub mod testing {
 
 /// Compiles the manual's examples.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/plans.md"), include_str!("../docs/gemm.md"), include_str!("../docs/embedding.md"), include_str!("../docs/multi-device.md"))]
+#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/plans.md"), include_str!("../docs/gemm.md"), include_str!("../docs/int8.md"), include_str!("../docs/embedding.md"), include_str!("../docs/multi-device.md"))]
 struct Manual;

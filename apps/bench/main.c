@@ -25,9 +25,10 @@ static void run_cpu_cases(void) {
 #ifdef WITH_CUDA
 static void run_gpu_cases(void) {
     const rankweave_context context = open_gpu_context();
-    gpu_all_to_allv_cases(context);
     gpu_all_reduce_cases(context);
     gpu_gemm_cases(context);
+    /* These come last. A CUDA-aware MPI keeps its mappings of their buffers, which can get in the way of Rankweave's. */
+    gpu_all_to_allv_cases(context);
     CHECK(rankweave_destroy(context));
 }
 #else

@@ -13,10 +13,19 @@ pub(crate) struct Limits {
     pub locked_gemm: usize,
     /// The multiplications from which a block of C is split over a rank's devices.
     pub split_gemm: usize,
+    /// Whether `auto` takes the int8 engine at any size and on any device.
+    pub favours_int8: bool,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { message: 1 << 30, piece: 2 << 20, slab: 64 << 20, locked_gemm: 1 << 35, split_gemm: 1 << 32 }
+        Self {
+            message: 1 << 30,
+            piece: 2 << 20,
+            slab: 64 << 20,
+            locked_gemm: 1 << 35,
+            split_gemm: 1 << 32,
+            favours_int8: false,
+        }
     }
 }

@@ -123,9 +123,18 @@ impl Options {
                 slab: bytes,
                 locked_gemm: bytes,
                 split_gemm: bytes / 8,
+                ..self.limits
             },
             ..self
         }
+    }
+
+    /// Has `auto` take the int8 engine wherever its guard passes, so that small products take the paths of large ones.
+    #[cfg(feature = "testing")]
+    #[doc(hidden)]
+    #[must_use]
+    pub fn favour_int8(self) -> Self {
+        Self { limits: Limits { favours_int8: true, ..self.limits }, ..self }
     }
 
     /// Treats each node as `nodes` nodes, to which its ranks are dealt in turn, and a rank's devices as

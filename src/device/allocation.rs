@@ -103,6 +103,24 @@ impl Allocation {
         Ok(copy)
     }
 
+    /// # Safety
+    /// It must be host memory that nothing writes while the result lives.
+    pub unsafe fn as_slice<T: bytemuck::Pod>(&self) -> &[T] {
+        // SAFETY: passed on to the caller. An allocation is aligned for any type.
+        unsafe { std::slice::from_raw_parts(self.region().address as *const T, self.len / size_of::<T>()) }
+    }
+
+    /// # Safety
+    /// It must be host memory that nothing else uses while the result lives.
+    #[expect(
+        clippy::mut_from_ref,
+        reason = "regions of it may be borrowed meanwhile, as long as no work uses them"
+    )]
+    pub unsafe fn as_mut_slice<T: bytemuck::Pod>(&self) -> &mut [T] {
+        // SAFETY: as for `as_slice`.
+        unsafe { std::slice::from_raw_parts_mut(self.region().address as *mut T, self.len / size_of::<T>()) }
+    }
+
     pub fn device(&self) -> &Device {
         &self.device
     }

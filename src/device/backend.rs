@@ -123,8 +123,7 @@ pub(crate) trait RawQueue: Send {
     /// Runs a batch of foldings that do not depend on each other.
     unsafe fn fold(&mut self, batch: &[Folding<'_>], fold: Fold) -> Result<()>;
 
-    /// Queues a GEMM. The caller ensures that no dimension is zero, and that alpha is not. A combination of element
-    /// types that the back end cannot multiply is an `Internal` error.
+    /// Queues a GEMM. The caller ensures that no dimension is zero, and that alpha is not.
     unsafe fn gemm(&mut self, gemm: &LocalGemm<'_>) -> Result<()>;
 
     unsafe fn built_in(&mut self, call: Box<dyn BuiltIn>) -> Result<()>;
@@ -137,6 +136,11 @@ pub(crate) trait RawQueue: Send {
         _arguments: &mut [*const c_void],
     ) -> Result<()> {
         unreachable!("a device that compiles kernels also launches them")
+    }
+
+    /// The multiprocessors of a GPU, which a kernel that stays on them needs a block each for.
+    fn processors(&self) -> Result<usize> {
+        Ok(1)
     }
 
     /// The device pointer for device memory or mapped pinned memory.
@@ -189,7 +193,8 @@ pub(crate) struct Folding<'a> {
 }
 
 /// C = alpha op(A) op(B) + beta C on row-major matrices in device memory. When beta is zero, C is
-/// not read. Each matrix has its own element type, and the products are summed in that of C.
+/// not read. The products are summed in the type of C. A and B are of that type too, or else of f16 or bf16 for f32, or of
+/// i8 for i32. For i8, alpha is 1 and beta 0, both operands run along k in memory, and all sizes are multiples of 4.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LocalGemm<'a> {
     pub alpha: Complex64,
@@ -197,6 +202,8 @@ pub(crate) struct LocalGemm<'a> {
     pub b: GemmInput<'a>,
     pub beta: Complex64,
     pub c: GemmOutput<'a>,
+    /// Whether the back end may round f32 operands to TF32.
+    pub allows_tf32: bool,
 }
 
 /// A or B of a [`LocalGemm`].
@@ -223,12 +230,15 @@ impl LocalGemm<'_> {
         Mnk { m, n, k }
     }
 
-    /// The type that all three matrices have, for a back end that multiplies only the four types of BLAS, unmixed.
-    pub fn common_scalar(&self) -> Result<ScalarType> {
+    /// The type of A and B, if the three types go together.
+    pub fn operand_type(&self) -> Result<ElementType> {
+        use ElementType::{Bf16, F16, F32, I8, I32};
         let (a, b, c) = (self.a.element, self.b.element, self.c.element);
-        match c.as_scalar() {
-            Some(scalar) if a == c && b == c => Ok(scalar),
-            _ => Err(error!(Internal, "this back end has no GEMM of {a} and {b} into {c}")),
+        let is_known = a == c && c.as_scalar().is_some() || matches!((a, c), (F16 | Bf16, F32) | (I8, I32));
+        if a == b && is_known {
+            Ok(a)
+        } else {
+            Err(error!(Internal, "there is no GEMM of {a} and {b} into {c}"))
         }
     }
 }

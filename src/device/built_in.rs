@@ -26,6 +26,8 @@ pub(crate) struct Function {
     pub source: &'static str,
     pub options: Vec<String>,
     pub name: &'static str,
+    /// For a source that suits only one NVIDIA architecture: what to compile it for.
+    pub cuda_target: Option<&'static str>,
 }
 
 /// Rows of memory, at the address that a queue's kernels see. `kernels/rect.cu` has the same fields.

@@ -35,8 +35,6 @@ pub(crate) use bounce::{BounceBuffer, BounceRing, CopyOrder, Packer, Slot};
 pub use buffer::{DeviceBuffer, HostBuffer};
 pub(crate) use built_in::{BuiltIn, DeviceRect, Function};
 pub(crate) use cpu::fold_on_host;
-#[cfg(test)]
-pub(crate) use gpu::assert_compiles;
 pub(crate) use gpu::load_rocm;
 pub(crate) use gpu_lock::GpuLock;
 pub use held::{Readable, Writable};

@@ -287,6 +287,7 @@ impl<'env> Queue<'_, 'env> {
             b: GemmInput { region: b.region(), element, op: op_b },
             beta: beta.widen(),
             c: GemmOutput { region: c.region(), element },
+            allows_tf32: false,
         })
     }
 
@@ -365,6 +366,11 @@ impl<'env> Queue<'_, 'env> {
             // SAFETY: see `copies`.
             unsafe { self.raw().scale(region, scalar, gemm.beta) }
         }
+    }
+
+    /// See [`RawQueue::processors`].
+    pub(crate) fn processors(&mut self) -> Result<usize> {
+        self.stream.raw().processors()
     }
 
     /// Describes memory for a [`built_in`](Self::built_in) kernel. It must be the device's, or on a host stream the host's.

@@ -1,5 +1,6 @@
 //! The elements of an array in memory, and conversions between them. Pure.
 
+use std::cmp::Ordering;
 use std::fmt;
 
 use half::{bf16, f16};
@@ -7,7 +8,7 @@ use num_complex::{Complex32, Complex64};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::element::{ElementType, Scalar, ScalarType, with_scalar};
+use crate::element::{ElementType, Scalar, ScalarType};
 use crate::error::{Result, error};
 
 /// What each element of an array is.
@@ -26,10 +27,9 @@ impl Cell {
         }
     }
 
-    /// The GEMM type that it is, if it is one.
-    pub fn as_scalar(self) -> Option<ScalarType> {
+    pub fn number(self) -> Option<ElementType> {
         match self {
-            Self::Number(number) => number.as_scalar(),
+            Self::Number(number) => Some(number),
             Self::Opaque(_) => None,
         }
     }
@@ -71,23 +71,73 @@ pub(crate) fn check_exact(name: impl fmt::Display, number: ElementType, bytes: &
     })
 }
 
-/// Fills `to` with the nearest scalars to the numbers in `from`.
-pub(crate) fn convert((number, from): (ElementType, &[u8]), (scalar, to): (ScalarType, &mut [u8])) {
-    fn each<S: bytemuck::Pod + Sync, T: Scalar>(
+/// A type that numbers are converted to for a product.
+pub(crate) trait Nearest: bytemuck::Pod + Send + Sync {
+    fn nearest(value: Complex64) -> Self;
+}
+
+macro_rules! nearest {
+    ($($Type:ty: $convert:expr),*) => {$(
+        impl Nearest for $Type {
+            #[inline]
+            fn nearest(value: Complex64) -> Self {
+                $convert(value)
+            }
+        }
+    )*};
+}
+
+nearest!(f32: f32::narrow, f64: f64::narrow, Complex32: Complex32::narrow, Complex64: Complex64::narrow);
+
+nearest!(f16: |value| f16::from_f32(rounded_to_odd(value)), bf16: |value| bf16::from_f32(rounded_to_odd(value)));
+
+/// An f32 next to the real part, with its last bit set unless it is exact. Rounding that to fewer bits is as good as rounding once.
+fn rounded_to_odd(Complex64 { re, .. }: Complex64) -> f32 {
+    let single = re as f32;
+    match f64::from(single).partial_cmp(&re) {
+        _ if single.to_bits() % 2 == 1 => single,
+        Some(Ordering::Less) => single.next_up(),
+        Some(Ordering::Greater) => single.next_down(),
+        _ => single,
+    }
+}
+
+/// Evaluates `$body` with `$T` standing for a type that a product's operands can have.
+macro_rules! with_multiplicand {
+    ($type:expr, $T:ident => $body:expr) => {
+        match $type {
+            $crate::element::ElementType::F16 => {
+                type $T = half::f16;
+                $body
+            }
+            $crate::element::ElementType::Bf16 => {
+                type $T = half::bf16;
+                $body
+            }
+            other => $crate::element::with_scalar!(other.scalar(), $T => $body),
+        }
+    };
+}
+
+pub(crate) use with_multiplicand;
+
+/// Fills `to` with the nearest values of the type `target` to the numbers in `from`.
+pub(crate) fn convert((number, from): (ElementType, &[u8]), (target, to): (ElementType, &mut [u8])) {
+    fn each<S: bytemuck::Pod + Sync, T: Nearest>(
         from: &[u8],
         to: &mut [u8],
         widen: impl Fn(S) -> Complex64 + Sync,
     ) {
         let pairs =
             bytemuck::cast_slice_mut::<u8, T>(to).par_iter_mut().zip(bytemuck::cast_slice::<u8, S>(from));
-        pairs.with_min_len(GRAIN).for_each(|(to, &from)| *to = T::narrow(widen(from)));
+        pairs.with_min_len(GRAIN).for_each(|(to, &from)| *to = T::nearest(widen(from)));
     }
     macro_rules! integer {
         ($S:ty, $T:ty) => {
             each::<$S, $T>(from, to, |value| (value as f64).into())
         };
     }
-    with_scalar!(scalar, T => match number {
+    with_multiplicand!(target, T => match number {
         ElementType::I8 => integer!(i8, T),
         ElementType::I16 => integer!(i16, T),
         ElementType::I32 => integer!(i32, T),

@@ -121,7 +121,7 @@ impl Input {
         }
     }
 
-    /// Fills `tile`, whose elements are `cell`: a scalar, or what [`exact`](Self::exact) gave.
+    /// Fills `tile`, whose elements are `cell`: a type that products take, or what [`exact`](Self::exact) gave.
     /// Every rank must call it, unless it runs in an I/O task, whose `token` it is then given.
     pub fn read(&self, tile: &Tile<'_>, cell: Cell, token: Option<&CancelToken>) -> Result<()> {
         if self.shape().contains(&0) {
@@ -133,8 +133,8 @@ impl Input {
         });
         // HDF5 changes no more than the byte order: its other conversions are slow and not collective.
         let own = if matches!(cell, Cell::Opaque(_)) { None } else { Some(self.number()?) };
-        let conversion = match (own, cell.as_scalar()) {
-            (Some(own), Some(scalar)) if Cell::Number(own) != cell => Some((own, scalar)),
+        let conversion = match (own, cell.number()) {
+            (Some(own), Some(wanted)) if own != wanted => Some((own, wanted)),
             _ => None,
         };
         let memory_type =
@@ -153,11 +153,11 @@ impl Input {
         let step = |[outer, inner]: &[Stripes; 2], transfer: Move<'_>| {
             let count = outer.local.len() * inner.local.len();
             let mut read = |bytes: &mut [u8]| {
-                let Some((own, scalar)) = conversion else { return transfer(Buffer::Into(bytes)) };
+                let Some((own, wanted)) = conversion else { return transfer(Buffer::Into(bytes)) };
                 let numbers = scratch(&mut unconverted, count * own_size);
                 transfer(Buffer::Into(numbers))?;
                 threads.install(|| {
-                    convert((own, numbers), (scalar, bytes));
+                    convert((own, numbers), (wanted, bytes));
                     if may_round { Ok(()) } else { check_exact(&name, own, numbers) }
                 })
             };

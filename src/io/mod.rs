@@ -16,7 +16,7 @@ mod raw;
 mod selection;
 mod transfer;
 
-pub(crate) use cell::{Cell, check_exact, convert};
+pub(crate) use cell::{Cell, Nearest, check_exact, convert, with_multiplicand};
 pub(crate) use destination::Destination;
 pub(crate) use draft::Draft;
 pub(crate) use input::{Input, Order, files_behind};

@@ -74,6 +74,7 @@ pub(crate) enum Attribute {
     Text(String),
     Real(f64),
     Integers(Vec<i64>),
+    Integer(i64),
 }
 
 /// The extent of each dataset that is not empty, by name.
@@ -473,6 +474,7 @@ fn annotate(object: &Location, key: &str, value: &Attribute) -> hdf5::Result<()>
             object.new_attr::<VarLenUnicode>().create(key)?.write_scalar(&text)
         }
         Attribute::Real(value) => object.new_attr::<f64>().create(key)?.write_scalar(value),
+        Attribute::Integer(value) => object.new_attr::<i64>().create(key)?.write_scalar(value),
         Attribute::Integers(values) => object.new_attr_builder().with_data(values).create(key).map(drop),
     }
 }

@@ -6,7 +6,7 @@ use serde::{Serialize, Serializer};
 
 use crate::device::Backend;
 use crate::io::Attribute;
-use crate::linalg::GemmSchedule;
+use crate::linalg::{GemmReport, GemmSchedule, Method};
 use crate::transport::Route;
 
 /// What one step did, and how long it took. The times are this rank's, from one barrier to the next.
@@ -36,6 +36,9 @@ pub struct StepReport {
     pub plan: Option<String>,
     /// How it multiplied, if it did.
     pub schedule: Option<GemmSchedule>,
+    /// For a product: the method that ran, with its moduli or its reason.
+    #[serde(flatten)]
+    pub engine: Option<GemmReport>,
     /// Seconds to read or generate the inputs, as far as that was not done during the step before.
     pub read_seconds: f64,
     /// Seconds to multiply or exchange.
@@ -82,6 +85,13 @@ impl StepReport {
         all.extend(
             self.schedule.as_ref().map(|schedule| ("schedule", Attribute::Text(schedule.to_string()))),
         );
+        if let Some(GemmReport { method, moduli, reason, .. }) = &self.engine {
+            all.push(("method", Attribute::Text(method.to_string())));
+            all.push(match method {
+                Method::Int8 => ("moduli", Attribute::Integer(*moduli as i64)),
+                _ => ("method_reason", Attribute::Text(reason.clone())),
+            });
+        }
         all.extend(self.energy_joules.map(|joules| ("energy_joules", Attribute::Real(joules))));
         all.extend(self.residual.map(|residual| ("residual", Attribute::Real(residual))));
         all.into_iter().map(|(key, value)| (key.into(), value)).collect()
@@ -108,6 +118,7 @@ impl fmt::Display for StepReport {
         )?;
         if let Some(schedule) = &self.schedule {
             writeln!(f, "  schedule: {schedule}")?;
+            self.engine.iter().try_for_each(|engine| writeln!(f, "  method: {engine}"))?;
             write!(f, "  bandwidth {:.1} GB/s between ranks", self.network_bandwidth)?;
             if schedule.transfer.is_some() {
                 write!(f, ", {:.1} GB/s to and from the devices", self.link_bandwidth)?;

@@ -71,6 +71,11 @@ impl Target {
         };
         let machine =
             Machine::new(ranks, backend == Backend::Cpu, comm.topology().ranks()[0].threads, comm.limits());
+        let machine = if backend == self.backend {
+            machine.with_device(&comm.topology().ranks()[0].device)
+        } else {
+            machine
+        };
         Ok(Self {
             machine,
             backend,

@@ -12,9 +12,9 @@ use super::tree::{Node, Place, Value, nearest};
 use crate::array::{OwnedTile, Tile, redistribute};
 use crate::comm::Comm;
 use crate::device::Staging;
-use crate::element::{ElementType, Scalar, ScalarType, uniform, with_scalar};
+use crate::element::{ElementType, ScalarType, uniform};
 use crate::error::{Result, error};
-use crate::io::{Cell, Input, IoTask, Order, Slot, check_exact, convert};
+use crate::io::{Cell, Input, IoTask, Nearest, Order, Slot, check_exact, convert, with_multiplicand};
 use crate::layout::{Grid, Layout};
 use crate::memory::Space;
 
@@ -202,7 +202,7 @@ impl Array {
         )
     }
 
-    /// A new copy in `layout`. `cell` is a scalar, or what [`exact`](Self::exact) gave. Every rank
+    /// A new copy in `layout`. `cell` is a type that products take, or what [`exact`](Self::exact) gave. Every rank
     /// must call it.
     pub fn load(
         &self,
@@ -214,10 +214,10 @@ impl Array {
     ) -> Result<OwnedTile> {
         let loaded = Self::allocate(comm, layout, cell, on_host)?;
         let tile = loaded.borrow();
-        match (self, cell.as_scalar()) {
+        match (self, cell.number()) {
             (Self::File(input), _) => input.read(&tile, cell, None),
             (Self::Random { seed, .. }, _) => comm.agree_on("load", fill_random(&tile, cell, *seed)),
-            (Self::Result(ResultSpec { slot, may_round, .. }), Some(scalar)) if slot.cell != cell => {
+            (Self::Result(ResultSpec { slot, may_round, .. }), Some(wanted)) if slot.cell != cell => {
                 let (moved, number) = (
                     Self::allocate(comm, layout, slot.cell, true)?,
                     self.number()?.expect("a result is not random"),
@@ -230,7 +230,7 @@ impl Array {
                 };
                 comm.agree_on(
                     "load",
-                    checked.and_then(|()| convert_tile((number, &moved.borrow()), (scalar, &tile))),
+                    checked.and_then(|()| convert_tile((number, &moved.borrow()), (wanted, &tile))),
                 )
             }
             (Self::Result(ResultSpec { slot, .. }), _) => {
@@ -274,25 +274,25 @@ impl Array {
 
 /// Each part of each element is uniform in [-1, 1), and depends on the seed and its position alone.
 fn fill_random(tile: &Tile<'_>, cell: Cell, seed: u64) -> Result<()> {
-    let (Some(scalar), cols) = (cell.as_scalar(), tile.layout.shape()[1]) else {
-        unreachable!("random data is loaded as a scalar")
+    let (Some(number), cols) = (cell.number(), tile.layout.shape()[1]) else {
+        unreachable!("random data is loaded as numbers")
     };
-    with_scalar!(scalar, T => tile.fill(|i, j| {
+    with_multiplicand!(number, T => tile.fill(|i, j| {
         let index = 2 * (i * cols + j) as u64;
-        let im = if T::TYPE.is_complex() { uniform(seed, index + 1) } else { 0.0 };
-        T::narrow(Complex64::new(uniform(seed, index), im))
+        let im = if number.scalar().is_complex() { uniform(seed, index + 1) } else { 0.0 };
+        T::nearest(Complex64::new(uniform(seed, index), im))
     }))
 }
 
 fn convert_tile(
     (number, from): (ElementType, &Tile<'_>),
-    (scalar, to): (ScalarType, &Tile<'_>),
+    (wanted, to): (ElementType, &Tile<'_>),
 ) -> Result<()> {
     let device = to.comm.device();
     let mut staging = Staging::new(device)?;
     to.write_slabs(|slab, bytes| {
         let numbers = staging.read(from.region.cells(slab, from.size))?;
-        device.threads().install(|| convert((number, numbers), (scalar, bytes)));
+        device.threads().install(|| convert((number, numbers), (wanted, bytes)));
         Ok(())
     })
 }

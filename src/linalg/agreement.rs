@@ -24,12 +24,6 @@ pub(super) struct Arguments<'a> {
     pub is_pipelined: bool,
 }
 
-pub(super) struct Agreed<'a> {
-    pub call: Call<'a>,
-    /// What the call's schedule was chosen for.
-    pub problem: Problem,
-}
-
 /// What the ranks learn from each other.
 struct Survey {
     /// The least device memory that is available on any rank.
@@ -44,7 +38,7 @@ struct Survey {
 
 impl<'a> Arguments<'a> {
     /// Checks them on all ranks, and picks the schedule. Every rank must call it.
-    pub fn agree(mut self) -> Result<Agreed<'a>> {
+    pub fn agree(mut self) -> Result<Call<'a>> {
         let comm = self.comm();
         let mut survey = self.survey()?;
         self.settle_places(&survey)?;
@@ -75,6 +69,7 @@ impl<'a> Arguments<'a> {
         }
         let problem = Problem {
             scalar: product.scalar,
+            operand: product.operand,
             sizes,
             matrices: described,
             b_is_a: None,
@@ -90,9 +85,9 @@ impl<'a> Arguments<'a> {
             None
         };
         let tiles = matrices.map(|matrix| matrix.tile);
-        let call = Call { product, tiles, after_products, needs_transpose, schedule };
+        let call = Call { product, problem, tiles, after_products, needs_transpose, schedule };
         comm.device().keep_pinned(call.temporaries_on_host());
-        Ok(Agreed { call, problem })
+        Ok(call)
     }
 
     fn comm(&self) -> &'a Comm {
@@ -102,6 +97,7 @@ impl<'a> Arguments<'a> {
     /// m, n and k, if the matrices fit together.
     fn sizes(&self) -> Result<Mnk> {
         let PerMatrix { a, b, c } = PerMatrix::from_fn(|role| self.matrices[role].layout().shape());
+        self.product.check_settings()?;
         let sizes @ Mnk { m, n, .. } = self.product.dimensions(a, b)?;
         let [rows, cols] = c;
         ensure!([rows, cols] == [m, n], "the product is {m}x{n}, but C is {rows}x{cols}");
@@ -114,13 +110,13 @@ impl<'a> Arguments<'a> {
 
     /// The text that must be equal on all ranks.
     fn describe(&self) -> String {
-        let Product { scalar, alpha, beta, ops: PerOperand { a: op_a, b: op_b }, tuning } = self.product;
+        let Product { operand, alpha, beta, ops: PerOperand { a: op_a, b: op_b }, tuning, .. } = self.product;
         let PerMatrix { a, b, c } = PerMatrix::from_fn(|role| self.matrices[role].layout());
         let storage =
             Role::ALL.map(|role| if self.matrices[role].is_transposed { "columns" } else { "rows" });
         let after = [self.after_products.a, self.after_products.b];
         format!(
-            "gemm({scalar}, {alpha} x {op_a:?}({a}) x {op_b:?}({b}) + {beta} x ({c}), {storage:?}, {after:?}, {tuning:?})"
+            "gemm({operand}, {alpha} x {op_a:?}({a}) x {op_b:?}({b}) + {beta} x ({c}), {storage:?}, {after:?}, {tuning:?})"
         )
     }
 
@@ -176,6 +172,7 @@ impl<'a> Arguments<'a> {
         let PerMatrix { a, b, c } = self.matrices.map(Stored::transposed);
         let mut product = self.product;
         product.ops = product.ops.swapped();
+        product.is_swapped = true;
         product.tuning.strategy = product.tuning.strategy.transposed();
         Self {
             product,

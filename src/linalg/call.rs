@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
+use super::guarded::{LinedUp, Outcome};
 use super::machine::Machine;
+use super::problem::Problem;
 use super::product::Product;
-use super::rank_product::{Position, RankProduct};
 use super::roles::{PerMatrix, PerOperand};
 use super::schedule::{Placement, Schedule};
-use super::summa;
 use super::workspace::sum;
 use crate::array::{OwnedTile, Tile, redistribute};
 use crate::comm::Comm;
@@ -20,6 +20,8 @@ use crate::progress;
 /// A product that the ranks have agreed on, and its matrices, all row-major.
 pub(crate) struct Call<'a> {
     pub product: Product,
+    /// What its schedule was chosen for.
+    pub problem: Problem,
     pub tiles: PerMatrix<Tile<'a>>,
     /// How many products of its pipeline must be complete before each operand is read.
     pub after_products: PerOperand<usize>,
@@ -37,10 +39,10 @@ impl<'a> Call<'a> {
 
     /// The bytes of host memory in the whole tiles that it allocates, on the rank that has most.
     pub(super) fn temporaries_on_host(&self) -> usize {
-        let size = self.tiles.c.size;
+        let size = self.tiles.a.size;
         let transposed = Side::BOTH.into_iter().filter(|&side| self.needs_transpose[side]);
         let transposed = transposed.map(|side| self.tiles[side.role()].layout.max_tile_bytes(size));
-        sum(transposed.chain(self.schedule.as_ref().map(|schedule| schedule.temporaries_on_host(size))))
+        sum(transposed.chain(self.schedule.as_ref().map(Schedule::temporaries_on_host)))
     }
 
     /// Calls `then` with A and B, transposed if they need to be. Every rank must call it.
@@ -61,8 +63,8 @@ impl<'a> Call<'a> {
     }
 
     /// Runs it, with the operands that [`with_operands`](Self::with_operands) gave. Every rank must call it.
-    pub fn run(&self, operands: PerOperand<Tile<'_>>) -> Result<()> {
-        let Some(schedule) = &self.schedule else { return self.scale_c() };
+    pub fn run(&self, operands: PerOperand<Tile<'_>>) -> Result<Outcome> {
+        let Some(schedule) = &self.schedule else { return self.scale_c().map(|()| Outcome::NO_PRODUCT) };
         let given = PerMatrix { a: operands.a, b: operands.b, c: self.tiles.c.clone() };
         let temporaries = self.allocate(schedule, |matrix| {
             matrix.is_redistributed.then_some(if matrix.on_host { Space::Host } else { Space::Device })
@@ -74,15 +76,15 @@ impl<'a> Call<'a> {
         for role in self.inputs().filter(|&role| schedule.matrices[role].is_redistributed) {
             redistribute_traced(&given[role], &lined_up[role])?;
         }
-        self.run_lined_up(schedule, &lined_up)?;
+        let outcome = self.run_lined_up(schedule, &lined_up)?;
         if schedule.matrices.c.is_redistributed {
             redistribute_traced(&lined_up.c, &given.c)?;
         }
-        Ok(())
+        Ok(outcome)
     }
 
     /// Uploads the tiles that are copied whole, multiplies, and downloads C if it is one of them.
-    fn run_lined_up(&self, schedule: &Schedule, tiles: &PerMatrix<Tile<'_>>) -> Result<()> {
+    fn run_lined_up(&self, schedule: &Schedule, tiles: &PerMatrix<Tile<'_>>) -> Result<Outcome> {
         let comm = self.comm();
         let temporaries = self.allocate(schedule, |matrix| matrix.is_copied.then_some(Space::Device))?;
         let usable = PerMatrix::from_fn(|role| temporary_or(&temporaries[role], &tiles[role]));
@@ -94,12 +96,13 @@ impl<'a> Call<'a> {
         if !uploads.is_empty() {
             copy_tiles(comm, "upload", &uploads)?;
         }
-        let product = RankProduct::new(self.product, schedule, usable.clone(), Position::ALONE);
-        summa::run(comm, &[product], schedule.workspace(tiles.c.size))?;
+        let outcome =
+            LinedUp { product: self.product, problem: &self.problem, schedule, tiles: usable.clone() }
+                .run()?;
         if schedule.matrices.c.is_copied {
             copy_tiles(comm, "download", &[TileCopy { from: usable.c.region, to: tiles.c.region }])?;
         }
-        Ok(())
+        Ok(outcome)
     }
 
     /// C = beta C.

@@ -2,15 +2,20 @@
 
 use std::marker::PhantomData;
 
-use super::agreement::{Agreed, Arguments};
+use half::{bf16, f16};
+use num_complex::{Complex32, Complex64};
+
+use super::agreement::Arguments;
+use super::call::Call;
 use super::check::Check;
 use super::machine::Machine;
 use super::product::Product;
+use super::report::GemmReport;
 use super::roles::{PerMatrix, PerOperand};
 use super::summary::GemmSchedule;
-use super::tuning::{Strategy, Transfer, Tuning};
+use super::tuning::{Method, Strategy, Transfer, Tuning};
 use crate::array::{DistView, DistViewMut, Stored};
-use crate::element::{Op, Scalar};
+use crate::element::{Op, Reducible, Scalar};
 use crate::error::Result;
 
 /// C = alpha op(A) op(B) + beta C over all ranks, by SUMMA.
@@ -34,6 +39,23 @@ pub struct Gemm<T> {
     scalar: PhantomData<T>,
 }
 
+/// A type that A and B may have if C is of type `T`: `T` itself, and for `f32` also [`f16`](struct@f16) and [`bf16`].
+pub trait Multiplicand<T: Scalar>: Reducible + sealed::Sealed<T> {}
+
+mod sealed {
+    pub trait Sealed<T> {}
+}
+
+macro_rules! multiplicands {
+    ($($Operand:ty => $Sum:ty),*) => {$(
+        impl sealed::Sealed<$Sum> for $Operand {}
+
+        impl Multiplicand<$Sum> for $Operand {}
+    )*};
+}
+
+multiplicands!(f32 => f32, f64 => f64, Complex32 => Complex32, Complex64 => Complex64, f16 => f32, bf16 => f32);
+
 impl<T: Scalar> Default for Gemm<T> {
     fn default() -> Self {
         Self::new()
@@ -45,10 +67,12 @@ impl<T: Scalar> Gemm<T> {
     pub fn new() -> Self {
         let product = Product {
             scalar: T::TYPE,
+            operand: T::TYPE.into(),
             alpha: 1.0.into(),
             beta: 0.0.into(),
             ops: PerOperand { a: Op::N, b: Op::N },
             tuning: Tuning::default(),
+            is_swapped: false,
         };
         Self { product, scalar: PhantomData }
     }
@@ -109,6 +133,33 @@ impl<T: Scalar> Gemm<T> {
         self
     }
 
+    /// What multiplies: the device's own GEMM, or the int8 engine.
+    #[must_use]
+    pub fn method(mut self, method: Method) -> Self {
+        self.product.tuning.method = method;
+        self
+    }
+
+    /// Whether the result must have the same bits for any ranks, layouts, schedule and back end. It then runs on the int8
+    /// engine, and A and B must be finite.
+    #[must_use]
+    pub fn reproducible(mut self, reproducible: bool) -> Self {
+        self.product.tuning.reproducible = reproducible;
+        self
+    }
+
+    /// Whether an NVIDIA GPU may round operands of `f32` or [`Complex32`] to TF32, which has 11 significant bits.
+    #[must_use]
+    pub fn tf32(mut self, tf32: bool) -> Self {
+        self.product.tuning.tf32 = tf32;
+        self
+    }
+
+    /// Whether it must run on the int8 engine: its method is [`Method::Int8`], or it is [reproducible](Self::reproducible).
+    pub fn requires_int8(&self) -> bool {
+        self.product.tuning.demands_int8()
+    }
+
     /// Multiplies. Every rank must call it with the same settings.
     pub fn run<'a>(
         &self,
@@ -116,8 +167,8 @@ impl<T: Scalar> Gemm<T> {
         b: impl Into<DistView<'a, T>>,
         c: impl Into<DistViewMut<'a, T>>,
     ) -> Result<()> {
-        let call = self.agree(a.into().stored, b.into().stored, c.into().stored)?.call;
-        call.with_operands(|operands| call.run(operands))
+        let call = self.agree(a.into().stored, b.into().stored, c.into().stored)?;
+        call.with_operands(|operands| call.run(operands)).map(drop)
     }
 
     /// How [`run`](Self::run) would go now, unless there is nothing to multiply. For a column-major C it
@@ -128,15 +179,15 @@ impl<T: Scalar> Gemm<T> {
         b: impl Into<DistView<'a, T>>,
         c: impl Into<DistView<'a, T>>,
     ) -> Result<Option<GemmSchedule>> {
-        let Agreed { call, problem } = self.agree(a.into().stored, b.into().stored, c.into().stored)?;
+        let call = self.agree(a.into().stored, b.into().stored, c.into().stored)?;
         let machine = Machine::of(call.comm());
-        Ok(call.schedule.map(|schedule| GemmSchedule::new(&schedule, &problem, &machine)))
+        Ok(call.schedule.map(|schedule| GemmSchedule::new(&schedule, &call.problem, &machine)))
     }
 
-    /// Multiplies, and checks the result against a random vector x, in double precision on the host.
+    /// Multiplies, and checks the result against a random vector x, in double precision.
     ///
-    /// Returns the residual ‖C x − (alpha op(A) (op(B) x) + beta C₀ x)‖ over
-    /// |alpha| ‖A‖ ‖B‖ + |beta| ‖C₀‖. A residual that rounding cannot explain is an
+    /// Returns the residual: the largest difference between an entry of C x and of alpha op(A) (op(B) x) + beta C₀ x, over
+    /// the size of its terms. A difference that rounding cannot explain is an
     /// [`ErrorKind::Verification`](crate::ErrorKind::Verification) error. NaN or infinity in an
     /// operand that is read is [`ErrorKind::Invalid`](crate::ErrorKind::Invalid).
     pub fn run_checked<'a>(
@@ -145,15 +196,58 @@ impl<T: Scalar> Gemm<T> {
         b: impl Into<DistView<'a, T>>,
         c: impl Into<DistViewMut<'a, T>>,
     ) -> Result<f64> {
-        let call = self.agree(a.into().stored, b.into().stored, c.into().stored)?.call;
+        let report = Self::report(self.agree(a.into().stored, b.into().stored, c.into().stored)?, true)?;
+        Ok(report.residual.expect("it has been checked"))
+    }
+
+    /// As [`run`](Self::run), or with `is_checked` as [`run_checked`](Self::run_checked), and says what ran. It also takes
+    /// operands of half precision.
+    ///
+    /// ```no_run
+    /// # use rankweave::{Comm, DistMatrix, Gemm, Grid, Layout, Options, half::bf16};
+    /// # let comm = Comm::init(&Options::default())?;
+    /// # let layout = Layout::blocked([512; 2], Grid::for_shape(comm.size(), [512; 2]))?;
+    /// let a = DistMatrix::from_fn(&comm, &layout, |i, j| bf16::from_f32((i + j) as f32))?;
+    /// let mut c = DistMatrix::<f32>::zeros(&comm, &layout)?;
+    /// println!("{}", Gemm::new().run_reported(&a, &a, &mut c, true)?);
+    /// # Ok::<(), rankweave::Error>(())
+    /// ```
+    pub fn run_reported<'a, M: Multiplicand<T>>(
+        &self,
+        a: impl Into<DistView<'a, M>>,
+        b: impl Into<DistView<'a, M>>,
+        c: impl Into<DistViewMut<'a, T>>,
+        is_checked: bool,
+    ) -> Result<GemmReport> {
+        let gemm = Self { product: Product { operand: M::ELEMENT_TYPE, ..self.product }, ..*self };
+        Self::report(gemm.agree(a.into().stored, b.into().stored, c.into().stored)?, is_checked)
+    }
+
+    /// Checks `c` as the result of this product with beta = 0, without multiplying.
+    #[cfg(feature = "testing")]
+    #[doc(hidden)]
+    pub fn check<'a>(
+        &self,
+        a: impl Into<DistView<'a, T>>,
+        b: impl Into<DistView<'a, T>>,
+        c: impl Into<DistView<'a, T>>,
+    ) -> Result<f64> {
+        let call = self.agree(a.into().stored, b.into().stored, c.into().stored)?;
         call.with_operands(|operands| {
-            let check = Check::before(&call.product, &operands, &call.tiles.c)?;
-            call.run(operands)?;
-            check.after(&call.tiles.c)
+            Check::before(&call.product, &operands, &call.tiles.c)?.after(&call.tiles.c)
         })
     }
 
-    fn agree<'a>(&self, a: Stored<'a>, b: Stored<'a>, c: Stored<'a>) -> Result<Agreed<'a>> {
+    fn report(call: Call<'_>, is_checked: bool) -> Result<GemmReport> {
+        call.with_operands(|operands| {
+            let check =
+                is_checked.then(|| Check::before(&call.product, &operands, &call.tiles.c)).transpose()?;
+            let report = call.run(operands)?.report(call.comm(), call.schedule.as_ref(), &call.problem);
+            Ok(GemmReport { residual: check.map(|check| check.after(&call.tiles.c)).transpose()?, ..report })
+        })
+    }
+
+    fn agree<'a>(&self, a: Stored<'a>, b: Stored<'a>, c: Stored<'a>) -> Result<Call<'a>> {
         let arguments = Arguments {
             product: self.product,
             matrices: PerMatrix { a, b, c },

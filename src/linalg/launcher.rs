@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use super::channel::{Channel, completion};
-use super::engine::GemmEngine;
+use super::engine::{GemmEngine, PanelGemm};
 use super::rank_product::BlockOfC;
 use super::roles::PerOperand;
 use super::workspace::product;
@@ -26,13 +26,27 @@ pub(super) struct PanelPair<'a> {
 pub(super) struct Launcher<'s, 'a> {
     pub comm: &'a Comm,
     pub queue: Queue<'s, 'a>,
-    pub engine: &'s mut dyn GemmEngine,
+    pub engine: &'s mut dyn GemmEngine<'a>,
     pub reporter: &'s Reporter,
 }
 
 impl<'a> Launcher<'_, 'a> {
     pub fn begin_block(&mut self, block: &BlockOfC<'a>) {
-        self.engine.begin_block(block.size());
+        self.engine.begin_block(block.start());
+    }
+
+    /// Lets the engine look at a pair of panels that has arrived, before any [`launch`](Self::launch) of it.
+    pub async fn inspect(
+        &mut self,
+        block: &BlockOfC<'a>,
+        accumulator: Region<'a>,
+        panels: &PanelPair<'a>,
+    ) -> Result<()> {
+        let panel = panel_gemm(block, accumulator, panels, 0..block.rows.len());
+        if let Some(done) = self.engine.start_inspection(&panel)? {
+            completion(&done).await?;
+        }
+        self.engine.end_inspection(&panel)
     }
 
     /// Queues the GEMM that adds a pair of panels to some `rows` of a block's accumulator. Returns its end, until
@@ -46,8 +60,7 @@ impl<'a> Launcher<'_, 'a> {
         panels: &PanelPair<'a>,
         rows: Range<usize>,
     ) -> Result<Event> {
-        let shape = Mnk { m: rows.len(), n: block.cols.len(), k: block.panels[panels.index].width };
-        let gemm = local_gemm(block, accumulator, panels, rows);
+        let gemm @ PanelGemm { shape, .. } = panel_gemm(block, accumulator, panels, rows);
         let is_long = product(shape.to_array()) >= self.comm.limits().locked_gemm;
         let lock = match &self.comm.engine().setup().gpu_lock {
             Some(gpu_lock) if is_long => Some(progress::until(|| gpu_lock.take()).await),
@@ -81,31 +94,28 @@ impl<'a> Launcher<'_, 'a> {
     }
 }
 
-fn local_gemm<'a>(
+fn panel_gemm<'a>(
     block: &BlockOfC<'a>,
     accumulator: Region<'a>,
     panels: &PanelPair<'a>,
     rows: Range<usize>,
-) -> LocalGemm<'a> {
+) -> PanelGemm<'a> {
     let parent = block.parent;
     let product = &parent.product;
-    let beta = if panels.index > 0 {
-        1.0.into()
-    } else if parent.schedule.layers() == 1 {
-        product.beta
-    } else {
-        // The write-back adds beta C once, when it sums the layers.
-        0.0.into()
-    };
-    let a = parent.sources.a.cut(panels.data.a, rows.clone(), 0..block.panels[panels.index].width);
-    let element = product.scalar.into();
-    LocalGemm {
+    let shape = Mnk { m: rows.len(), n: block.cols.len(), k: block.panels[panels.index].width };
+    let a = parent.sources.a.cut(panels.data.a, rows.clone(), 0..shape.k);
+    let gemm = LocalGemm {
         alpha: product.alpha,
-        a: GemmInput { region: a, element, op: product.ops.a },
-        b: GemmInput { region: panels.data.b, element, op: product.ops.b },
-        beta,
-        c: GemmOutput { region: accumulator, element }.part(rows, 0..block.cols.len()),
-    }
+        a: GemmInput { region: a, element: product.operand, op: product.ops.a },
+        b: GemmInput { region: panels.data.b, element: product.operand, op: product.ops.b },
+        beta: if panels.index > 0 { 1.0.into() } else { block.start().beta },
+        c: GemmOutput {
+            region: accumulator.part(rows.clone(), 0..accumulator.width),
+            element: product.scalar.into(),
+        },
+        allows_tf32: product.tuning.tf32,
+    };
+    PanelGemm { gemm, shape, index: panels.index, first_row: rows.start }
 }
 
 struct QueuedGemm {

@@ -1,8 +1,10 @@
 //! What the cost model knows about the hardware.
 
 use super::blas::Blas;
+use super::int8::{Family, Rates};
 use super::multi_device_gemm::MultiDeviceGemm;
 use crate::comm::{Comm, Limits};
+use crate::device::{Backend, DeviceInfo};
 
 /// The ranks, and the speeds of one of them. The speeds are fixed estimates, and only their ratios matter.
 #[derive(Clone, Debug)]
@@ -25,6 +27,12 @@ pub(crate) struct Machine {
     pub(super) staging_bytes: usize,
     /// Matrices in host memory are streamed if a rank has at least this many bytes of them.
     pub(super) streamed_bytes: usize,
+    /// `None` unless the int8 engine can gain on the ranks' devices.
+    pub(super) int8_rates: Option<Rates>,
+    /// Whether they run its GEMM for Hopper GPUs.
+    pub(super) is_hopper: bool,
+    /// Whether to try the engine at any size, as tests do.
+    pub(super) favours_int8: bool,
 }
 
 impl Machine {
@@ -41,7 +49,26 @@ impl Machine {
             network: if is_cpu { 8e9 } else { 20e9 },
             staging_bytes: 2 * limits.piece,
             streamed_bytes: 64 * limits.piece,
+            int8_rates: None,
+            is_hopper: false,
+            favours_int8: limits.favours_int8,
         }
+    }
+
+    /// With devices like this one.
+    pub fn with_device(self, device: &DeviceInfo) -> Self {
+        let is_hopper = match device.backend {
+            Backend::Cuda => device.architecture == "sm_90",
+            #[cfg(feature = "testing")]
+            Backend::Strict => true,
+            _ => false,
+        };
+        Self { int8_rates: Rates::of(device), is_hopper, ..self }
+    }
+
+    /// The moduli that the int8 engine uses on its devices.
+    pub(super) fn moduli(&self) -> Family {
+        if self.is_cpu { Family::Doubles } else { Family::Bytes }
     }
 
     /// The ranks of `comm`. It is the same on all of them.
@@ -52,6 +79,10 @@ impl Machine {
         let device_counts = || topology.ranks().iter().map(|rank| 1 + rank.other_devices.len());
         machine.is_multi_device = device_counts().any(|count| count > 1);
         if !is_cpu {
+            let first = &topology.ranks()[0].device;
+            if topology.ranks().iter().all(|rank| rank.device.architecture == first.architecture) {
+                machine = machine.with_device(first);
+            }
             machine.flops = MultiDeviceGemm::rate(machine.flops, device_counts().min().unwrap_or(1));
             if comm.size() > 1 && comm.is_all_ipc() {
                 machine.shares_gpu = topology.shares_a_device();

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::engine::{BlockSize, GemmEngine};
+use super::engine::{BlockSize, BlockStart, GemmEngine, PanelGemm};
 use crate::comm::RelativeSpeeds;
 use crate::device::{
     Allocation, Devices, Event, GemmInput, GemmOutput, LocalGemm, PeerCopier, Queue, Stream,
@@ -25,7 +25,7 @@ const ALIGNMENT: usize = 256;
 /// The most bytes that aligning them loses.
 const PADDING: usize = (1 + 2 * SLOTS) * ALIGNMENT;
 
-/// Every GEMM that it is given must cover all rows of its block. Each device runs BLAS, so the tolerance is that of BLAS.
+/// Every GEMM that it is given must cover all rows of its block. Each device runs BLAS.
 pub(super) struct MultiDeviceGemm {
     workers: Vec<Worker>,
     /// A block with fewer multiplications stays on the first device.
@@ -150,9 +150,9 @@ impl MultiDeviceGemm {
     }
 }
 
-impl GemmEngine for MultiDeviceGemm {
+impl<'a> GemmEngine<'a> for MultiDeviceGemm {
     /// The workers take their rows from the bottom of the block, and the first device keeps the rest.
-    fn begin_block(&mut self, BlockSize { shape, element }: BlockSize) {
+    fn begin_block(&mut self, BlockStart { size: BlockSize { shape, element }, .. }: BlockStart) {
         let Mnk { m, n, k } = shape;
         let mut left = m;
         for worker in &mut self.workers {
@@ -174,14 +174,14 @@ impl GemmEngine for MultiDeviceGemm {
         self.own_rows = 0..left;
     }
 
-    unsafe fn accumulate<'a>(&mut self, queue: &mut Queue<'_, 'a>, gemm: &LocalGemm<'a>) -> Result<()> {
+    unsafe fn accumulate(&mut self, queue: &mut Queue<'_, 'a>, panel: &PanelGemm<'a>) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { self.add_panel(queue, gemm, false) }
+        unsafe { self.add_panel(queue, &panel.gemm, false) }
     }
 
-    unsafe fn finish<'a>(&mut self, queue: &mut Queue<'_, 'a>, gemm: &LocalGemm<'a>) -> Result<()> {
+    unsafe fn finish(&mut self, queue: &mut Queue<'_, 'a>, panel: &PanelGemm<'a>) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { self.add_panel(queue, gemm, true) }
+        unsafe { self.add_panel(queue, &panel.gemm, true) }
     }
 }
 
@@ -270,7 +270,14 @@ impl Worker {
             let copied = unsafe { self.inward.copy(&copies, slot.last_read.as_ref()) }?;
             queue.wait(self.latest_copy.insert(copied))?;
             let beta = if start == 0 { gemm.beta } else { 1.0.into() };
-            queue.local_gemm(&LocalGemm { alpha: gemm.alpha, a, b, beta, c })?;
+            queue.local_gemm(&LocalGemm {
+                alpha: gemm.alpha,
+                a,
+                b,
+                beta,
+                c,
+                allows_tf32: gemm.allows_tf32,
+            })?;
             slot.last_read = Some(queue.record()?);
             self.slots.rotate_left(1);
         }

@@ -1,7 +1,7 @@
 //! What the cost model knows about a product.
 
 use super::roles::{PerMatrix, PerOperand};
-use crate::element::ScalarType;
+use crate::element::{ElementType, ScalarType};
 use crate::layout::{Layout, Mnk};
 
 /// One of op(A), op(B) and C.
@@ -17,6 +17,8 @@ pub(crate) struct Matrix {
 #[derive(Clone, Debug)]
 pub(crate) struct Problem {
     pub scalar: ScalarType,
+    /// The type of A and B.
+    pub operand: ElementType,
     /// None of them is 0.
     pub sizes: Mnk,
     pub matrices: PerMatrix<Matrix>,
@@ -32,6 +34,11 @@ pub(crate) struct Problem {
 }
 
 impl Problem {
+    /// The bytes in an element of each matrix.
+    pub fn element_bytes(&self) -> PerMatrix<usize> {
+        PerMatrix { a: self.operand.size(), b: self.operand.size(), c: self.scalar.size() }
+    }
+
     /// The layouts that the matrices come in. If B is A, its layout follows from the one, `a`, that A is loaded in.
     pub(super) fn given_layouts(&self, a: &Layout) -> PerMatrix<Option<Layout>> {
         let mut layouts = PerMatrix::from_fn(|role| self.matrices[role].layout.clone());

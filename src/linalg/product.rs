@@ -3,9 +3,9 @@
 use num_complex::Complex64;
 
 use super::roles::PerOperand;
-use super::tuning::Tuning;
+use super::tuning::{Method, Tuning};
 use crate::device::{GemmInput, GemmOutput, LocalGemm};
-use crate::element::{Op, ScalarType};
+use crate::element::{ElementType, Op, ScalarType};
 use crate::error::{Result, ensure};
 use crate::layout::{Mnk, Role};
 use crate::memory::{Geometry, Region};
@@ -13,14 +13,35 @@ use crate::memory::{Geometry, Region};
 /// C = alpha op(A) op(B) + beta C.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Product {
+    /// The type of C, of the factors and of the sums.
     pub scalar: ScalarType,
+    /// The type of A and B: `scalar`, or for f32 also f16 or bf16.
+    pub operand: ElementType,
     pub alpha: Complex64,
     pub beta: Complex64,
     pub ops: PerOperand<Op>,
     pub tuning: Tuning,
+    /// Whether it is the transpose of the caller's product, so that its A is the caller's B.
+    pub is_swapped: bool,
 }
 
 impl Product {
+    /// Refuses settings that contradict each other.
+    pub fn check_settings(&self) -> Result<()> {
+        let Tuning { method, reproducible, tf32, .. } = self.tuning;
+        ensure!(
+            !(reproducible && method == Method::Native),
+            "a reproducible product runs on the int8 engine, so its method cannot be native"
+        );
+        ensure!(
+            !(tf32 && self.tuning.demands_int8()),
+            "TF32 is for native products, not for int8 or reproducible ones"
+        );
+        let is_single = matches!(self.operand, ElementType::F32 | ElementType::C64);
+        ensure!(!tf32 || is_single, "TF32 is for operands of f32 and c64, not of {}", self.operand);
+        Ok(())
+    }
+
     /// m, n and k, given the shapes of A and B as they are stored.
     pub fn dimensions(&self, a: [usize; 2], b: [usize; 2]) -> Result<Mnk> {
         let [m, k] = self.ops.a.shape(a);
@@ -65,6 +86,7 @@ impl Product {
             b: GemmInput { region: c.part(0..0, 0..width), element, op: Op::N },
             beta: self.beta,
             c: GemmOutput { region: c, element },
+            allows_tf32: false,
         }
     }
 }

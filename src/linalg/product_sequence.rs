@@ -132,6 +132,6 @@ impl<'a, T> Entry<'a, T> {
         let after_products =
             PerOperand::from_fn(|side| operands[side].source.map_or(0, |source| source.number));
         let matrices = PerMatrix { a: operands.a.stored, b: operands.b.stored, c };
-        Ok(Arguments { product, matrices, after_products, is_pipelined }.agree()?.call)
+        Arguments { product, matrices, after_products, is_pipelined }.agree()
     }
 }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::engine::BlockSize;
+use super::engine::{BlockSize, BlockStart};
+use super::int8::Scaling;
 use super::panel_pipeline::{PanelRequest, PanelSource};
 use super::panels::{Panel, panels};
 use super::product::Product;
@@ -33,6 +34,8 @@ pub(super) struct RankProduct<'a> {
     pub schedule: &'a Schedule,
     pub sources: PerOperand<PanelSource<'a>>,
     pub c: Tile<'a>,
+    /// Present if it runs on the int8 engine with one scaling for all of k.
+    pub scaling: Option<&'a Scaling>,
     /// The ranks, one in each layer, whose partial results for this part of C are summed.
     pub layer_group: Vec<usize>,
     /// The rows and columns of C that this rank computes a result or a partial result for.
@@ -92,6 +95,7 @@ impl<'a> RankProduct<'a> {
                 .then(|| panels_from(schedule.panel_width.div_ceil(2).min(schedule.first_panel_width))),
             sources,
             c: tiles.c,
+            scaling: None,
             layer_group: cube.line(coords, Role::C.shared_dim()),
             shape: Role::C.dims().map(|dim| cube.axes[dim].local_len(coords[dim])),
             roots,
@@ -141,6 +145,18 @@ impl<'a> BlockOfC<'a> {
     pub fn size(&self) -> BlockSize {
         let k = self.panels.iter().map(|panel| panel.width).sum();
         BlockSize { shape: Mnk { m: self.rows.len(), n: self.cols.len(), k }, element: self.parent.c.size }
+    }
+
+    pub fn start(&self) -> BlockStart {
+        // With several layers, the write-back adds beta C once, when it sums them.
+        let beta = if self.parent.schedule.layers() == 1 { self.parent.product.beta } else { 0.0.into() };
+        BlockStart {
+            size: self.size(),
+            top: self.rows.start,
+            left: self.cols.start,
+            panels: self.panels.len(),
+            beta,
+        }
     }
 
     /// The panels of one operand that it needs, in order.

@@ -2,6 +2,8 @@
 
 use std::ops::{Index, IndexMut};
 
+use serde::{Deserialize, Serialize};
+
 use crate::layout::{Role, Side};
 
 /// A value for each of A, B and C.
@@ -53,7 +55,7 @@ impl<T> IndexMut<Role> for PerMatrix<T> {
 }
 
 /// A value for each of A and B.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct PerOperand<T> {
     pub a: T,
     pub b: T,

@@ -3,6 +3,7 @@
 //! The cube divides m, n and k among the ranks. The ranks that have the same part of k are a *layer*. A rank works
 //! through its part of C a *block* at a time, and for each block through its part of k a *panel* at a time.
 
+use super::int8::{EngineBytes, Setup};
 use super::roles::{PerMatrix, PerOperand};
 use super::tuning::Tuning;
 use super::workspace::{WorkspaceSize, padded, product, sum};
@@ -50,6 +51,13 @@ pub(crate) struct Schedule {
     pub tail_width: usize,
     /// The rows in such a strip.
     pub strip_rows: usize,
+    pub element_bytes: PerMatrix<usize>,
+    /// `None` if the product is native.
+    pub int8: Option<Setup>,
+    /// Why it is, in words that follow "because".
+    pub why_native: &'static str,
+    /// The most bytes that the workspace may take, if the schedule is fitted again.
+    pub room: usize,
 }
 
 impl Schedule {
@@ -72,6 +80,11 @@ impl Schedule {
     pub fn block_shape(&self) -> Mnk {
         let [m, n] = self.block;
         Mnk { m, n, k: self.tile.k }
+    }
+
+    /// The largest block, with the width of a panel.
+    pub fn panel_shape(&self) -> Mnk {
+        Mnk { k: self.panel_width, ..self.block_shape() }
     }
 
     pub fn redistributes(&self) -> bool {
@@ -104,43 +117,63 @@ impl Schedule {
         self.layers() > 1 || self.matrices.c.is_streamed
     }
 
-    /// For elements of `size` bytes.
-    pub(super) fn workspace(&self, size: usize) -> WorkspaceSize {
-        let bytes_if = |is_needed: bool, [rows, cols]: [usize; 2]| {
+    /// Whether the layers' partial results are exact integers, which are rounded after they have been added.
+    pub(super) fn sums_layers_exactly(&self) -> bool {
+        self.layers() > 1 && self.int8.is_some_and(|setup| !setup.is_per_panel)
+    }
+
+    /// The bytes in an element of an accumulator.
+    pub(super) fn accumulator_element(&self) -> usize {
+        self.int8
+            .filter(|_| self.sums_layers_exactly())
+            .map_or(self.element_bytes.c, |setup| setup.encoding.wide_bytes())
+    }
+
+    pub(super) fn engine_bytes(&self) -> EngineBytes {
+        let Some(setup) = self.int8 else { return EngineBytes::default() };
+        let Mnk { m: down, n: across, .. } = self.grid();
+        let has_panels = self.panel_width < self.tile.k || down * across > 1 || self.streams();
+        let has_terms = has_panels || setup.encoding.digit_pairs() > 1;
+        let keeps_sums = has_terms && !setup.is_per_panel && self.layers() == 1;
+        setup.bytes(self.panel_shape(), self.matrices.c.is_streamed && self.layers() == 1, keeps_sums)
+    }
+
+    pub(super) fn workspace(&self) -> WorkspaceSize {
+        let bytes_if = |is_needed: bool, [rows, cols]: [usize; 2], size: usize| {
             if is_needed { padded(product([rows, cols, size])) } else { 0 }
         };
-        let layers = self.layers();
+        let (layers, sum_size) = (self.layers(), self.accumulator_element());
         // The most of a block that one layer owns.
         let mut owned = self.block;
         let axis = self.scatter_axis;
         owned[axis] = owned[axis].min(self.tile.shape_of(Role::C)[axis].div_ceil(layers));
+        let shifts = owned.map(|lines| bytes_if(self.sums_layers_exactly(), [lines, 1], size_of::<i32>()));
         WorkspaceSize {
             slot_bytes: PerOperand::from_fn(|side| {
-                bytes_if(self.has_slots[side], [self.block_shape().outer(side), self.panel_width])
+                let shape = [self.block_shape().outer(side), self.panel_width];
+                bytes_if(self.has_slots[side], shape, self.element_bytes[side.role()])
             }),
             slots: self.slots,
-            accumulator_bytes: bytes_if(self.needs_accumulator(), self.block),
+            accumulator_bytes: bytes_if(self.needs_accumulator(), self.block, sum_size),
             accumulators: self.accumulators,
-            // A term for each layer, and one for beta C.
-            inbox_bytes: product([layers + 1, bytes_if(layers > 1, owned)]),
+            // A term for each layer, one for beta C, and the shifts with which exact terms are rounded.
+            inbox_bytes: sum([product([layers + 1, bytes_if(layers > 1, owned, sum_size)]), sum(shifts)]),
+            engine_bytes: self.engine_bytes().total(),
         }
     }
 
     /// The bytes of device memory in the whole tiles that the product allocates.
-    pub(super) fn temporaries_on_device(&self, size: usize) -> usize {
-        self.tile_bytes(size, |matrix| matrix.is_copied || matrix.is_redistributed && !matrix.on_host)
+    pub(super) fn temporaries_on_device(&self) -> usize {
+        self.tile_bytes(|matrix| matrix.is_copied || matrix.is_redistributed && !matrix.on_host)
     }
 
     /// The same for host memory.
-    pub(super) fn temporaries_on_host(&self, size: usize) -> usize {
-        self.tile_bytes(size, |matrix| matrix.is_redistributed && matrix.on_host)
+    pub(super) fn temporaries_on_host(&self) -> usize {
+        self.tile_bytes(|matrix| matrix.is_redistributed && matrix.on_host)
     }
 
-    fn tile_bytes(&self, size: usize, counts: impl Fn(&Placement) -> bool) -> usize {
-        sum(self
-            .matrices
-            .iter()
-            .filter(|matrix| counts(matrix))
-            .map(|matrix| matrix.layout.max_tile_bytes(size)))
+    fn tile_bytes(&self, counts: impl Fn(&Placement) -> bool) -> usize {
+        let counted = Role::ALL.into_iter().filter(|&role| counts(&self.matrices[role]));
+        sum(counted.map(|role| self.matrices[role].layout.max_tile_bytes(self.element_bytes[role])))
     }
 }

@@ -45,15 +45,16 @@ struct Overlapped<'a> {
 }
 
 impl<'a> Overlapped<'a> {
-    /// The first of `calls`, for as long as they need no temporary tiles and their workspace fits in `available` bytes.
+    /// The first of `calls`, for as long as they are native, need no temporary tiles, and fit in `available` bytes.
     fn longest(calls: &'a [Call<'_>], available: usize) -> Self {
         let mut schedules = Vec::new();
         let mut workspace = WorkspaceSize::default();
         for call in calls {
             let Some(schedule) = &call.schedule else { break };
             let transposes = call.needs_transpose.a || call.needs_transpose.b;
-            let grown = workspace.union(schedule.workspace(call.tiles.c.size));
-            if transposes || schedule.redistributes() || schedule.copies() || grown.total() > available {
+            let grown = workspace.union(schedule.workspace());
+            let has_temporaries = transposes || schedule.redistributes() || schedule.copies();
+            if has_temporaries || schedule.int8.is_some() || grown.total() > available {
                 break;
             }
             schedules.push(schedule);

@@ -17,6 +17,7 @@ use futures_util::future::{try_join, try_join4};
 
 use super::blas::Blas;
 use super::engine::GemmEngine;
+use super::int8::{Exact, PerPanel, Refusal};
 use super::launcher::{Launcher, PanelPair, Reporter};
 use super::machine::Machine;
 use super::multi_device_gemm::MultiDeviceGemm;
@@ -41,7 +42,7 @@ struct Summa<'a> {
 }
 
 impl<'a> Summa<'a> {
-    async fn multiply(&self, engine: &mut dyn GemmEngine) -> Result<()> {
+    async fn multiply(&self, engine: &mut dyn GemmEngine<'a>) -> Result<()> {
         let mut stream = self.comm.device().stream()?;
         let mut launcher =
             Launcher { comm: self.comm, queue: stream.queue(), engine, reporter: &self.reporter };
@@ -49,7 +50,7 @@ impl<'a> Summa<'a> {
             let accumulator = self.write_back.next_accumulator().await;
             launcher.begin_block(&block);
             for index in 0..block.tail().start {
-                let panels = self.next_panels(index).await;
+                let panels = self.next_panels(&mut launcher, &block, accumulator, index).await?;
                 let done = launcher.launch(&block, accumulator, &panels, 0..block.rows.len()).await?;
                 self.release_panels(done);
             }
@@ -73,11 +74,11 @@ impl<'a> Summa<'a> {
         let upper_half = 0..strips[strips.len() / 2].start;
         let mut held = Vec::with_capacity(tail.len());
         for index in tail.start..last {
-            let panels = self.next_panels(index).await;
+            let panels = self.next_panels(launcher, block, accumulator, index).await?;
             launcher.launch(block, accumulator, &panels, upper_half.clone()).await?;
             held.push(panels);
         }
-        held.push(self.next_panels(last).await);
+        held.push(self.next_panels(launcher, block, accumulator, last).await?);
         for strip in strips {
             let missing = if upper_half.contains(&strip.start) { &held[held.len() - 1..] } else { &held[..] };
             for panels in missing {
@@ -91,10 +92,17 @@ impl<'a> Summa<'a> {
         Ok(())
     }
 
-    async fn next_panels(&self, index: usize) -> PanelPair<'a> {
+    async fn next_panels(
+        &self,
+        launcher: &mut Launcher<'_, 'a>,
+        block: &BlockOfC<'a>,
+        accumulator: Region<'a>,
+        index: usize,
+    ) -> Result<PanelPair<'a>> {
         let a = self.panels.a.next().await;
         let b = self.panels.b.next().await;
-        PanelPair { index, data: PerOperand { a, b } }
+        let panels = PanelPair { index, data: PerOperand { a, b } };
+        launcher.inspect(block, accumulator, &panels).await.map(|()| panels)
     }
 
     fn release_panels(&self, last_read: Event) {
@@ -113,7 +121,7 @@ impl<'a> Summa<'a> {
         workspace: Workspace<'a>,
         machine: &Machine,
     ) -> Self {
-        let Workspace { slots, accumulators, inbox } = workspace;
+        let Workspace { slots, accumulators, inbox, .. } = workspace;
         // Ranks that share a GPU share its link to the host, where one rank's later panels would delay another's
         // earlier ones.
         let load_ahead = if machine.shares_gpu { 2 } else { slots.a.len() };
@@ -131,7 +139,7 @@ impl<'a> Summa<'a> {
     }
 
     /// Polls the loop and all that runs beside it until the last block is in C. `copier` loads the panels.
-    fn drive(&self, engine: &mut dyn GemmEngine, copier: &RefCell<StagedCopier<'a>>) -> Result<()> {
+    fn drive(&self, engine: &mut dyn GemmEngine<'a>, copier: &RefCell<StagedCopier<'a>>) -> Result<()> {
         let supply = |side: Side| {
             let requests = self.blocks().flat_map(move |block| block.requests(side));
             self.panels[side].run(requests, copier, self.write_back.products_done())
@@ -155,32 +163,65 @@ impl<'a> Summa<'a> {
     }
 }
 
-/// Runs products in order, in one workspace that is large enough for each. Every rank must call it.
-pub(super) fn run(comm: &Comm, products: &[RankProduct<'_>], size: WorkspaceSize) -> Result<()> {
+/// The most moduli that this rank's streamed panels took on the int8 engine, or why it refused one.
+pub(super) type PanelVerdict = Result<usize, Refusal>;
+
+/// Runs products in order, in one workspace that is large enough for each. One on the int8 engine must be alone. Every rank
+/// must call it.
+pub(super) fn run(
+    comm: &Comm,
+    products: &[RankProduct<'_>],
+    size: WorkspaceSize,
+) -> Result<Option<PanelVerdict>> {
     let outcome = allocate_and_drive(comm, products, size);
     // The engine may have left another of the rank's devices current.
-    outcome.and(comm.device().bind())
+    let bound = comm.device().bind();
+    outcome.and_then(|verdict| bound.map(|()| verdict))
 }
 
-fn allocate_and_drive(comm: &Comm, products: &[RankProduct<'_>], size: WorkspaceSize) -> Result<()> {
+fn allocate_and_drive(
+    comm: &Comm,
+    products: &[RankProduct<'_>],
+    size: WorkspaceSize,
+) -> Result<Option<PanelVerdict>> {
     let machine = Machine::of(comm);
-    let allocated = Allocation::new(comm.device(), Space::Device, size.total())
-        .and_then(|memory| Ok((memory, choose_engine(comm, products)?)));
     // The engine and the copier wait for their work when they drop, and they drop before `memory`.
-    let (memory, mut engine) = comm.agree_on("gemm", allocated)?;
+    let memory = Allocation::new(comm.device(), Space::Device, size.total());
+    let ready = memory.as_ref().map_err(Clone::clone).and_then(|memory| {
+        let workspace = size.divide(memory.region());
+        Ok((Engine::choose(comm, products, workspace.engine)?, workspace))
+    });
+    let (mut engine, workspace) = comm.agree_on("gemm", ready)?;
     // A and B upload on one stream. On two, the copy engine would let either starve the other.
     let copier = RefCell::new(comm.or_poison(StagedCopier::new(comm.device(), machine.staging_bytes))?);
-    Summa::new(comm, products, size.divide(memory.region()), &machine).drive(&mut *engine, &copier)
+    let summa = Summa::new(comm, products, workspace, &machine);
+    match &mut engine {
+        Engine::PerPanel(engine) => summa.drive(&mut **engine, &copier).map(|()| Some(engine.verdict())),
+        Engine::Other(engine) => summa.drive(&mut **engine, &copier).map(|()| None),
+    }
 }
 
-/// Splits the GEMMs over the rank's devices if it has several and the blocks are large enough.
-fn choose_engine(comm: &Comm, products: &[RankProduct<'_>]) -> Result<Box<dyn GemmEngine>> {
-    let blocks: Vec<_> = products.iter().map(RankProduct::largest_block).collect();
-    let scalar = products[0].product.scalar;
-    let threshold = comm.limits().split_gemm;
-    let split = MultiDeviceGemm::new(comm.devices(), comm.device_speeds(), scalar, &blocks, threshold)?;
-    Ok(match split {
-        Some(engine) => Box::new(engine),
-        None => Box::new(Blas),
-    })
+enum Engine<'a> {
+    PerPanel(Box<PerPanel<'a>>),
+    Other(Box<dyn GemmEngine<'a> + 'a>),
+}
+
+impl<'a> Engine<'a> {
+    /// Native GEMMs are split over the rank's devices if it has several and the blocks are large enough.
+    fn choose(comm: &Comm, products: &[RankProduct<'a>], memory: Region<'a>) -> Result<Self> {
+        let RankProduct { ref product, schedule, scaling, .. } = products[0];
+        if let Some(scaling) = scaling {
+            return Ok(Self::Other(Box::new(Exact::new(product, schedule, scaling, memory))));
+        } else if schedule.int8.is_some() {
+            return Ok(Self::PerPanel(PerPanel::new(comm.device(), product, schedule, memory)?.into()));
+        }
+        let blocks: Vec<_> = products.iter().map(RankProduct::largest_block).collect();
+        let threshold = comm.limits().split_gemm;
+        let split =
+            MultiDeviceGemm::new(comm.devices(), comm.device_speeds(), product.scalar, &blocks, threshold)?;
+        Ok(Self::Other(match split {
+            Some(engine) => Box::new(engine),
+            None => Box::new(Blas),
+        }))
+    }
 }

@@ -4,11 +4,12 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::int8::survey_memory;
 use super::machine::Machine;
 use super::problem::Problem;
 use super::roles::PerMatrix;
 use super::schedule::{Placement, Schedule};
-use super::tuning::Transfer;
+use super::tuning::{Method, Transfer};
 use super::workspace::{product, sum};
 use crate::array::redistribution_scratch;
 use crate::device::StagedCopier;
@@ -48,11 +49,12 @@ pub struct GemmSchedule {
     pub device_workspace: usize,
     /// The same for host memory.
     pub host_workspace: usize,
+    /// [`Method::Native`] or [`Method::Int8`]. Under [`Method::Auto`], data that fails the guard is still multiplied natively.
+    pub method: Method,
 }
 
 impl GemmSchedule {
     pub(crate) fn new(schedule: &Schedule, problem: &Problem, machine: &Machine) -> Self {
-        let size = problem.scalar.size();
         let traffic = Traffic::of(schedule, problem);
         let transfer = if schedule.streams() {
             Some(Transfer::Stream)
@@ -62,6 +64,11 @@ impl GemmSchedule {
         // Uploads and downloads each have their own pinned buffers.
         let is_staged = schedule.matrices.iter().any(|matrix| matrix.is_staged);
         let staging = if is_staged { 2 * StagedCopier::BUFFERS * machine.staging_bytes } else { 0 };
+        // What the int8 engine takes depends on the data, so it counts with all that it may take.
+        let (workspace, survey) = match schedule.int8 {
+            Some(_) => (schedule.room, survey_memory(sum([schedule.tile.m, schedule.tile.n]))),
+            None => (schedule.workspace().total(), 0),
+        };
         let names = |is_named: fn(&Placement) -> bool| {
             Role::ALL.into_iter().filter(|&role| is_named(&schedule.matrices[role])).map(Role::name).collect()
         };
@@ -81,16 +88,17 @@ impl GemmSchedule {
             block: schedule.block,
             panel: schedule.panel_width,
             look_ahead: schedule.slots - 1,
-            bytes_sent: product([traffic.sent, size]) as u64,
-            bytes_uploaded: product([traffic.uploaded, size]) as u64,
-            bytes_downloaded: product([traffic.downloaded, size]) as u64,
-            device_workspace: sum([schedule.temporaries_on_device(size), schedule.workspace(size).total()]),
-            host_workspace: sum([schedule.temporaries_on_host(size), traffic.scratch_bytes, staging]),
+            bytes_sent: traffic.sent as u64,
+            bytes_uploaded: traffic.uploaded as u64,
+            bytes_downloaded: traffic.downloaded as u64,
+            device_workspace: sum([schedule.temporaries_on_device(), workspace]),
+            host_workspace: sum([schedule.temporaries_on_host(), traffic.scratch_bytes, staging, survey]),
+            method: if schedule.int8.is_some() { Method::Int8 } else { Method::Native },
         }
     }
 }
 
-/// The elements that all ranks move together, and the scratch memory for moving them.
+/// The bytes that all ranks move together, and the scratch memory for moving them.
 #[derive(Default)]
 struct Traffic {
     sent: usize,
@@ -114,22 +122,24 @@ impl Traffic {
         let mut traffic = Self::default();
         for role in Role::ALL {
             let matrix = &schedule.matrices[role];
-            let elements = problem.sizes.elements_of(role);
+            let (elements, size) = (problem.sizes.elements_of(role), schedule.element_bytes[role]);
+            let travelling_size = if role == Role::C { schedule.accumulator_element() } else { size };
             let peers = schedule.grid().sharing(role) - 1;
-            traffic.sent = sum([traffic.sent, product([elements, collectives[role], peers])]);
+            traffic.sent =
+                sum([traffic.sent, product([elements, collectives[role], peers, travelling_size])]);
             if matrix.is_redistributed
                 && let Some(given) = &given[role]
             {
-                let moved = product([given.moved_by(&matrix.layout), redistributions[role]]);
-                let scratch = redistribution_scratch(given, &matrix.layout, problem.scalar.size());
+                let moved = product([given.moved_by(&matrix.layout), redistributions[role], size]);
+                let scratch = redistribution_scratch(given, &matrix.layout, size);
                 traffic.sent = sum([traffic.sent, moved]);
                 traffic.scratch_bytes = traffic.scratch_bytes.max(scratch);
             }
             if matrix.is_streamed || matrix.is_copied {
                 let uploads = if matrix.is_streamed { reads[role] } else { reads[role].min(1) };
-                traffic.uploaded = sum([traffic.uploaded, product([elements, uploads])]);
+                traffic.uploaded = sum([traffic.uploaded, product([elements, uploads, size])]);
                 if role == Role::C {
-                    traffic.downloaded = elements;
+                    traffic.downloaded = product([elements, size]);
                 }
             }
         }
@@ -160,6 +170,9 @@ impl fmt::Display for GemmSchedule {
         }
         if self.blocks != [1, 1] {
             write!(f, "{down}x{across} blocks of {rows}x{cols}, ")?;
+        }
+        if self.method == Method::Int8 {
+            write!(f, "for int8, ")?;
         }
         write!(
             f,

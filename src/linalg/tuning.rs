@@ -25,6 +25,26 @@ impl fmt::Display for Transfer {
     }
 }
 
+/// What multiplies on each rank. `docs/int8.md` describes the int8 engine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Method {
+    /// The int8 engine where it is faster and its guard passes, and otherwise the native GEMM.
+    #[default]
+    Auto,
+    /// The device's own floating-point GEMM: cuBLAS, rocBLAS, or faer on the CPU.
+    Native,
+    /// Exact products of small integers. If the guard cannot prove the result accurate, the product is an error.
+    Int8,
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// How the work is divided among the ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -61,4 +81,14 @@ pub(crate) struct Tuning {
     pub strategy: Strategy,
     pub panel: Option<usize>,
     pub look_ahead: Option<usize>,
+    pub method: Method,
+    pub reproducible: bool,
+    pub tf32: bool,
+}
+
+impl Tuning {
+    /// Whether the product must run on the int8 engine, or fail.
+    pub fn demands_int8(&self) -> bool {
+        self.method == Method::Int8 || self.reproducible
+    }
 }

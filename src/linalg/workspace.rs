@@ -27,6 +27,7 @@ pub(super) struct WorkspaceSize {
     pub accumulator_bytes: usize,
     pub accumulators: usize,
     pub inbox_bytes: usize,
+    pub engine_bytes: usize,
 }
 
 pub(super) struct Workspace<'a> {
@@ -36,6 +37,8 @@ pub(super) struct Workspace<'a> {
     pub accumulators: Vec<Region<'a>>,
     /// Receives the layers' partial results.
     pub inbox: Region<'a>,
+    /// The int8 engine's.
+    pub engine: Region<'a>,
 }
 
 impl WorkspaceSize {
@@ -50,7 +53,12 @@ impl WorkspaceSize {
     }
 
     pub fn total(&self) -> usize {
-        sum([self.panels(), product([self.accumulator_bytes, self.accumulators]), self.inbox_bytes])
+        sum([
+            self.panels(),
+            product([self.accumulator_bytes, self.accumulators]),
+            self.inbox_bytes,
+            self.engine_bytes,
+        ])
     }
 
     /// The smallest workspace that serves two products in turn.
@@ -61,6 +69,7 @@ impl WorkspaceSize {
             accumulator_bytes: self.accumulator_bytes.max(other.accumulator_bytes),
             accumulators: self.accumulators.max(other.accumulators),
             inbox_bytes: self.inbox_bytes.max(other.inbox_bytes),
+            engine_bytes: self.engine_bytes.max(other.engine_bytes),
         }
     }
 
@@ -75,6 +84,7 @@ impl WorkspaceSize {
             slots: PerOperand::from_fn(|side| (0..self.slots).map(|_| take(self.slot_bytes[side])).collect()),
             accumulators: (0..self.accumulators).map(|_| take(self.accumulator_bytes)).collect(),
             inbox: take(self.inbox_bytes),
+            engine: take(self.engine_bytes),
         }
     }
 }

@@ -12,14 +12,16 @@ use std::ops::Range;
 use std::time::Instant;
 
 use super::channel::{Channel, completion};
+use super::int8::LayerSum;
 use super::rank_product::BlockOfC;
+use super::roles::PerOperand;
 use super::workspace::padded;
 use crate::collective::{Pieces, exchange};
 use crate::comm::Comm;
 use crate::device::{Event, Folding, Mark, StagedCopier};
 use crate::element::Fold;
 use crate::error::Result;
-use crate::memory::{Geometry, Region};
+use crate::memory::Region;
 use crate::progress::{self, Track};
 
 pub(super) struct WriteBack<'a> {
@@ -120,7 +122,8 @@ impl<'a> BlockMover<'a> {
         if !parent.schedule.needs_accumulator() {
             return Ok(in_c());
         }
-        let accumulator = buffer.shaped(block.rows.len(), block.cols.len() * c.size);
+        let accumulator =
+            buffer.shaped(block.rows.len(), block.cols.len() * parent.schedule.accumulator_element());
         if parent.product.reads_c() && parent.schedule.layers() == 1 {
             self.copy(in_c(), accumulator, "upload").await?;
         }
@@ -174,13 +177,15 @@ impl<'a> BlockMover<'a> {
         let started = Instant::now();
         let product = &block.parent.product;
         let group = &block.parent.layer_group;
-        let Scatter { mut sends, own_part } = Scatter::new(block, accumulator);
-        // The inbox has a term for each layer, and then one for beta C.
-        let Geometry { rows, width, .. } = own_part.geometry();
-        let stride = padded(own_part.len());
-        let terms: Vec<_> = (0..group.len() + usize::from(product.reads_c()))
-            .map(|index| self.inbox.bytes(index * stride..(index + 1) * stride).shaped(rows, width))
-            .collect();
+        let Scatter { mut sends, own_part, own_lines } = Scatter::new(block, accumulator);
+        // The inbox has a term for each layer, then one for beta C, and then the shifts of exact terms.
+        let [rows, cols] = [own_lines.a.len(), own_lines.b.len()];
+        let width = cols * block.parent.schedule.accumulator_element();
+        let stride = padded(rows * width);
+        let slot = |index: usize| self.inbox.bytes(index * stride..(index + 1) * stride);
+        let mut terms: Vec<_> = (0..group.len()).map(|index| slot(index).shaped(rows, width)).collect();
+        let old_c = slot(group.len()).shaped(rows, cols * block.parent.c.size);
+        let rest = self.inbox.bytes((group.len() + 1) * stride..self.inbox.len());
         let mut receives: Pieces<'_> = group.iter().copied().zip(terms.iter().copied()).collect();
         sends.sort_by_key(|(rank, _)| *rank);
         receives.sort_by_key(|(rank, _)| *rank);
@@ -193,12 +198,23 @@ impl<'a> BlockMover<'a> {
         let mut stream = self.comm.device().urgent_stream()?;
         let mut queue = stream.queue();
         if product.reads_c() {
-            let old_c = terms[group.len()];
             self.copy(own_part, old_c, "fetch C").await?;
-            queue.local_gemm(&product.scaling(old_c))?;
         }
-        let sum = terms[0];
-        queue.fold(&[Folding { to: sum, terms }], Fold::sum_of(product.scalar))?;
+        let sum = if let Some(scaling) = block.parent.scaling {
+            let middle = padded(rows * size_of::<i32>());
+            let shifts = PerOperand { a: rest.bytes(0..middle), b: rest.bytes(middle..rest.len()) };
+            LayerSum { first: terms[0], layers: group.len(), stride, lines: own_lines, shifts, c: old_c }
+                .queue(&mut queue, product, scaling)?;
+            old_c
+        } else {
+            if product.reads_c() {
+                queue.local_gemm(&product.scaling(old_c))?;
+                terms.push(old_c);
+            }
+            let sum = terms[0];
+            queue.fold(&[Folding { to: sum, terms }], Fold::sum_of(product.scalar))?;
+            sum
+        };
         progress::until_true(|| queue.is_idle()).await?;
         self.copy(sum, own_part, "store the sum").await
     }
@@ -219,6 +235,8 @@ struct Scatter<'a> {
     sends: Pieces<'a>,
     /// The part of this rank's tile of C that lies in the block.
     own_part: Region<'a>,
+    /// That part's rows and columns among those that this rank computes.
+    own_lines: PerOperand<Range<usize>>,
 }
 
 impl<'a> Scatter<'a> {
@@ -227,18 +245,25 @@ impl<'a> Scatter<'a> {
         let axis = block.parent.schedule.scatter_axis;
         let mut in_own_tile = [block.rows.clone(), block.cols.clone()];
         let block_span = in_own_tile[axis].clone();
+        let mut own_lines = in_own_tile.clone();
         let mut sends = Pieces::new();
         let mut tile_span = 0..0;
         for &rank in &block.parent.layer_group {
             tile_span = tile_span.end..tile_span.end + c.layout.tile_shape(rank)[axis];
             let mut in_block = [0..block.rows.len(), 0..block.cols.len()];
             in_block[axis] = overlap_within(&block_span, &tile_span);
-            sends.push((rank, accumulator.cells(in_block, c.size)));
+            sends.push((
+                rank,
+                accumulator.cells(in_block.clone(), block.parent.schedule.accumulator_element()),
+            ));
             if rank == c.comm.rank() {
+                own_lines[axis] =
+                    block_span.start + in_block[axis].start..block_span.start + in_block[axis].end;
                 in_own_tile[axis] = overlap_within(&tile_span, &block_span);
             }
         }
-        Self { sends, own_part: c.region.cells(in_own_tile, c.size) }
+        let [a, b] = own_lines;
+        Self { sends, own_part: c.region.cells(in_own_tile, c.size), own_lines: PerOperand { a, b } }
     }
 }
 

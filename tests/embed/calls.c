@@ -455,10 +455,22 @@ static int64_t whole_index(int64_t local, int64_t block, int process, int proces
     return (local / block * processes + process) * block + local % block;
 }
 
+/* Writes a small whole number as an f64, an f32, a bf16 or an int16, and returns its bytes. */
+static size_t encode(int type, double value, void* out) {
+    const float single = (float)value;
+    uint32_t bits;
+    memcpy(&bits, &single, sizeof bits);
+    const uint16_t half = type == RANKWEAVE_BF16 ? (uint16_t)(bits >> 16) : (uint16_t)(int16_t)value;
+    const size_t bytes = type == F64 ? sizeof value : type == RANKWEAVE_F32 ? sizeof single : sizeof half;
+    memcpy(out, type == F64 ? (const void*)&value : type == RANKWEAVE_F32 ? (const void*)&single : (const void*)&half, bytes);
+    return bytes;
+}
+
 /* Calls `element` for this rank's elements, and either stores the values in new memory or compares them. */
 static void visit(rankweave_matrix* matrix, int memory, double (*element)(int64_t, int64_t)) {
     const int is_new = !matrix->data, by_column = matrix->storage == RANKWEAVE_COLUMN_MAJOR;
-    const size_t unit = matrix->type == F64 ? sizeof(double) : sizeof(int16_t);
+    char encoded[sizeof(double)];
+    const size_t unit = encode(matrix->type, 0, encoded);
     int64_t rows, cols;
     OK(rankweave_local_shape(context, matrix, &rows, &cols));
     matrix->ld = (by_column ? rows : cols) + 1;
@@ -470,9 +482,9 @@ static void visit(rankweave_matrix* matrix, int memory, double (*element)(int64_
             const int64_t at = by_column ? j * matrix->ld + i : i * matrix->ld + j;
             const double value = element(whole_index(i, matrix->block_rows, rank / matrix->grid_cols, matrix->grid_rows),
                                          whole_index(j, matrix->block_cols, rank % matrix->grid_cols, matrix->grid_cols));
-            if (!is_new) HOLDS(value == (matrix->type == F64 ? ((double*)tile)[at] : ((int16_t*)tile)[at]));
-            else if (matrix->type == F64) ((double*)tile)[at] = value;
-            else ((int16_t*)tile)[at] = (int16_t)value;
+            encode(matrix->type, value, encoded);
+            if (is_new) memcpy((char*)tile + (size_t)at * unit, encoded, unit);
+            else HOLDS(memcmp((char*)tile + (size_t)at * unit, encoded, unit) == 0);
         }
     }
     if (is_new) matrix->data = holding(memory, tile, bytes);
@@ -517,6 +529,7 @@ static void products(int memory) {
     rankweave_matrix c = a, odd;
     const double one = 1, none = 0, huge = 1e308;
     double residual = -1;
+    int moduli = -1;
     c.rows = COLS;
     visit(&a, memory, of_a), visit(&c, memory, zero);
 #define GRAM(alpha, options, residual) rankweave_gemm_with(context, 'T', 'N', alpha, &a, &a, &none, &c, options, residual)
@@ -539,6 +552,23 @@ static void products(int memory) {
     OK(rankweave_write_trace(context, "trace.json"));
     release(memory, c.data), c.data = NULL, visit(&c, memory, zero);
     OK(GRAM(&one, NULL, NULL));
+    visit(&c, memory, of_gram);
+    OK(rankweave_gemm_moduli(&moduli));
+    HOLDS(moduli == 0 && strstr(rankweave_gemm_report(), "native, because"));
+
+    release(memory, c.data), c.data = NULL, visit(&c, memory, zero);
+    REFUSED(GRAM(&one, "reproducible=true; method=native", NULL), "cannot be native");
+    HOLDS(*rankweave_gemm_report() == 0);
+    OK(GRAM(&one, "reproducible=true; stationary=B", &residual));
+    visit(&c, memory, of_gram);
+    OK(rankweave_gemm_moduli(&moduli));
+    HOLDS(moduli > 0 && strstr(rankweave_gemm_report(), "int8, with"));
+    release(memory, a.data), release(memory, c.data);
+
+    a.type = RANKWEAVE_BF16, a.data = NULL, visit(&a, memory, of_a);
+    REFUSED(GRAM(&one, NULL, NULL), "`c` of f32");
+    c.type = RANKWEAVE_F32, c.data = NULL, visit(&c, memory, zero);
+    OK(rankweave_gemm_with(context, 'T', 'N', &(float){1}, &a, &a, &(float){0}, &c, NULL, &residual));
     visit(&c, memory, of_gram);
     release(memory, a.data), release(memory, c.data);
 }

@@ -9,6 +9,7 @@ program factors
   type(c_ptr) :: context
   type(rankweave_matrix) :: of_a, of_c
   integer :: error
+  integer(c_int) :: moduli
 
   call mpi_init(error)
   if (rankweave_init(mpi_comm_world, context) /= RANKWEAVE_OK) error stop 1
@@ -21,6 +22,9 @@ program factors
   if (rankweave_gemm(context, "N", "N", (1, 1), of_a, of_a, 0, of_c) /= RANKWEAVE_INVALID) error stop 4
   if (rankweave_gemm(context, "N", "N", 1, of_a, of_a, 0, of_a) /= RANKWEAVE_INVALID) error stop 5
   if (index(rankweave_error_message(), "overlaps") == 0) error stop 6
+  if (rankweave_gemm_with(context, "N", "N", 1, of_a, of_a, 0, of_c, "method=int8") /= RANKWEAVE_OK) error stop 8
+  if (rankweave_gemm_moduli(moduli) /= RANKWEAVE_OK .or. moduli /= 1) error stop 9
+  if (rankweave_gemm_report() /= "int8, with 1 modulus" .or. .not. all(abs(c - matmul(a, a)) <= 0)) error stop 10
   if (rankweave_destroy(context) /= RANKWEAVE_OK) error stop 7
   print "(a)", "passed"
   call mpi_finalize(error)

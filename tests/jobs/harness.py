@@ -32,7 +32,8 @@ needs_corpus = unittest.skipUnless(os.environ.get("RANKWEAVE_CORPUS"), "RANKWEAV
 def runtimes():
     """The keys of [runtime] for each back end with each transport."""
     for backend, transport in itertools.product(BACKENDS, TRANSPORTS):
-        route = "pretend_nodes=2" if transport == "mixed" else f"transport={transport}"
+        mixed = {"mixed": "pretend_nodes=2", "mixed-nccl": "pretend_nodes=2; between_nodes=nccl"}
+        route = mixed.get(transport, f"transport={transport}")
         yield f"backend={backend}; {route}"
 
 

@@ -166,11 +166,12 @@ class Languages(Installed):
 
 @unittest.skipUnless(TESTERS, "scalapack-mpi-test is not installed")
 class DropIn(Installed):
-    def counted(self, ranks, *program, backend=BACKENDS[0], least="0", preload=True):
+    def counted(self, ranks, *program, backend=BACKENDS[0], least="0", preload=True, gemm=""):
         """The report, and each rank's calls that were handled and forwarded. The launcher gets the library too."""
         environment = {
             "RANKWEAVE_SCALAPACK_STATS": "1",
             "RANKWEAVE_RUNTIME": f"backend={backend}",
+            "RANKWEAVE_SCALAPACK_GEMM": gemm,
             "OPENBLAS_NUM_THREADS": "1",
         }
         environment.update(
@@ -267,6 +268,9 @@ class DropIn(Installed):
             self.counted(4, "./plain", "grids", backend=BACKENDS[-1])[1], [(count, 0) for count in calls]
         )
         self.assertEqual(self.counted(4, "./plain", "grids", least=None)[1], [(0, count) for count in calls])
+        # However small a reproducible product is, ScaLAPACK cannot do it.
+        _, counts = self.counted(4, "./plain", "grids", least=None, gemm="reproducible=true")
+        self.assertEqual(counts, [(count, 0) for count in calls])
         self.compile(
             "mpicc",
             HERE / "pdgemm.c",

@@ -1,6 +1,7 @@
 //! The library under a real `mpirun`. One binary, so that it can be carried to a compute node.
 
 mod all_to_allv;
+mod check;
 mod closing;
 mod collectives;
 mod comm;
@@ -9,12 +10,15 @@ mod data;
 mod device;
 mod devices;
 mod embedding;
+mod exact;
 mod exchange;
 mod faults;
 mod finalised;
 mod flights;
 mod gemm;
 mod group;
+mod half_precision;
+mod int8;
 mod jobs;
 mod large;
 mod matrix;
@@ -25,6 +29,7 @@ mod own_operands;
 mod plans;
 mod prepared;
 mod ranks;
+mod reproducible;
 mod routes;
 mod schedules;
 mod skip;

@@ -17,6 +17,7 @@ mod custom;
 mod data;
 mod elements;
 mod files;
+mod gemm;
 mod group;
 mod handles;
 mod matrix;

@@ -1,10 +1,10 @@
-//! Distributed matrices: their product and their redistribution.
+//! Distributed matrices, and their redistribution.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int};
 
-use weave::{Comm, DistView, DistViewMut, Element, Gemm, Grid, Layout, Op, Reduction, Result, Scalar};
+use weave::{Comm, DistView, DistViewMut, Element, Grid, Layout, Op, Result};
 
-use crate::arguments::{array, natural, optional_text, output};
+use crate::arguments::{array, natural, output};
 use crate::boundary::{about, ensure, exported, invalid};
 use crate::context::Context;
 use crate::data::Rows;
@@ -23,7 +23,7 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    unsafe fn new(comm: &Comm, name: &str, matrix: *const rankweave_matrix) -> Result<Self> {
+    pub unsafe fn new(comm: &Comm, name: &str, matrix: *const rankweave_matrix) -> Result<Self> {
         // SAFETY: see the crate's contract.
         let given = unsafe { array(name, matrix, 1) }?[0];
         Self::check(comm, given).map_err(|why| about(name, why))
@@ -78,7 +78,7 @@ impl Matrix {
     }
 
     /// Whether both are parts of one matrix, and share an element.
-    fn overlaps(&self, other: &Self) -> bool {
+    pub fn overlaps(&self, other: &Self) -> bool {
         let meet = |dim: usize| {
             self.offsets[dim].max(other.offsets[dim])
                 < self.layout.shape()[dim].min(other.layout.shape()[dim])
@@ -118,7 +118,7 @@ impl Matrix {
     }
 }
 
-fn op(name: &str, letter: c_char) -> Result<Op> {
+pub fn op(name: &str, letter: c_char) -> Result<Op> {
     match char::from(letter as u8).to_ascii_uppercase() {
         'N' => Ok(Op::N),
         'T' => Ok(Op::T),
@@ -127,89 +127,12 @@ fn op(name: &str, letter: c_char) -> Result<Op> {
     }
 }
 
-/// The arguments of a product, whose matrices have been checked.
-struct Product {
-    op_a: Op,
-    op_b: Op,
-    alpha: *const c_void,
-    beta: *const c_void,
-    a: Matrix,
-    b: Matrix,
-    c: Matrix,
-}
-
-impl Product {
-    unsafe fn new(
-        comm: &Comm,
-        [op_a, op_b]: [c_char; 2],
-        [alpha, beta]: [*const c_void; 2],
-        [a, b, c]: [*const rankweave_matrix; 3],
-    ) -> Result<Self> {
-        // SAFETY, for both: see the crate's contract.
-        let matrix = |name, matrix| unsafe { Matrix::of_scalars(comm, name, matrix) };
-        let (a, b, c) = (matrix("a", a)?, matrix("b", b)?, matrix("c", c)?);
-        ensure!(
-            a.element() == c.element() && b.element() == c.element(),
-            "the three matrices must be of one type"
-        );
-        ensure!(!a.overlaps(&c) && !b.overlaps(&c), "`c` overlaps an operand");
-        unsafe { array("alpha", alpha.cast::<u8>(), 1).and(array("beta", beta.cast::<u8>(), 1)) }?;
-        Ok(Self { op_a: op("op_a", op_a)?, op_b: op("op_b", op_b)?, alpha, beta, a, b, c })
-    }
-
-    unsafe fn gemm<T: Scalar>(&self) -> Gemm<T> {
-        // SAFETY: see the crate's contract.
-        let [alpha, beta] =
-            [self.alpha, self.beta].map(|factor| unsafe { factor.cast::<T>().read_unaligned() });
-        Gemm::new().alpha(alpha).beta(beta).op_a(self.op_a).op_b(self.op_b)
-    }
-}
-
-/// Fails unless all ranks check the product, or none.
-fn agree_on_check(comm: &Comm, is_checked: bool) -> Result<()> {
-    let mut wishes = [u32::from(is_checked), u32::from(!is_checked)];
-    comm.all_reduce(&mut wishes, Reduction::Max)?;
-    ensure!(wishes != [1, 1], "the ranks disagree: `residual` is null on some, and not on others");
-    Ok(())
-}
-
 exported! {
     fn rankweave_local_shape(context: rankweave_context, matrix: *const rankweave_matrix, rows: *mut i64, cols: *mut i64) {
         let comm = &Context::of(context)?.comm;
         let shape = Matrix::new(comm, "matrix", matrix)?.layout.tile_shape(comm.rank());
         [*output("rows", rows)?, *output("cols", cols)?] = shape.map(|len| len as i64);
         Ok(())
-    }
-
-    fn rankweave_gemm(
-        context: rankweave_context, op_a: c_char, op_b: c_char, alpha: *const c_void, a: *const rankweave_matrix,
-        b: *const rankweave_matrix, beta: *const c_void, c: *const rankweave_matrix,
-    ) {
-        let context = Context::of(context)?;
-        let comm = &context.comm;
-        let product = context.check(|| Product::new(comm, [op_a, op_b], [alpha, beta], [a, b, c]))?;
-        let Product { a, b, c, .. } = &product;
-        with_type!(scalar c.element(), T => product.gemm::<T>().run(a.view(comm)?, b.view(comm)?, c.view(comm)?))
-    }
-
-    fn rankweave_gemm_with(
-        context: rankweave_context, op_a: c_char, op_b: c_char, alpha: *const c_void, a: *const rankweave_matrix,
-        b: *const rankweave_matrix, beta: *const c_void, c: *const rankweave_matrix,
-        options: *const c_char, residual: *mut f64,
-    ) {
-        let context = Context::of(context)?;
-        let comm = &context.comm;
-        let product = context.check(|| Product::new(comm, [op_a, op_b], [alpha, beta], [a, b, c]))?;
-        let Product { a, b, c, .. } = &product;
-        with_type!(scalar c.element(), T => {
-            let gemm = context.check(|| product.gemm::<T>().options(optional_text("options", options)?.unwrap_or_default()))?;
-            agree_on_check(comm, !residual.is_null())?;
-            let (a, b, c) = (a.view(comm)?, b.view(comm)?, c.view(comm)?);
-            match residual.as_mut() {
-                Some(residual) => gemm.run_checked(a, b, c).map(|found| *residual = found),
-                None => gemm.run(a, b, c),
-            }
-        })
     }
 
     fn rankweave_redistribute(

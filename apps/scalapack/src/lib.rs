@@ -28,9 +28,28 @@ struct Threshold {
     side: c_int,
 }
 
+/// A gemm step's keys for every product.
+static OPTIONS: LazyLock<String> = LazyLock::new(|| std::env::var(OPTIONS_NAME).unwrap_or_default());
+const OPTIONS_NAME: &str = "RANKWEAVE_SCALAPACK_GEMM";
+
+fn with_options<T: Scalar>(gemm: Gemm<T>) -> Gemm<T> {
+    if OPTIONS.is_empty() {
+        return gemm;
+    }
+    gemm.options(&OPTIONS).unwrap_or_else(|why| fail(format_args!("{OPTIONS_NAME}: {why}")))
+}
+
 static LEAST: LazyLock<Threshold> = LazyLock::new(|| {
     const NAME: &str = "RANKWEAVE_SCALAPACK_MIN_FLOPS";
-    let Ok(text) = std::env::var(NAME) else { return Threshold { flops: 2.5e8, side: 128 } };
+    let Ok(text) = std::env::var(NAME) else {
+        // ScaLAPACK's result would have other bits.
+        let keeps_all = with_options(Gemm::<f64>::new()).requires_int8();
+        return if keeps_all {
+            Threshold { flops: 0.0, side: 0 }
+        } else {
+            Threshold { flops: 2.5e8, side: 128 }
+        };
+    };
     let flops = text.trim().parse().ok().filter(|flops: &f64| *flops >= 0.0);
     let flops =
         flops.unwrap_or_else(|| fail(format_args!("{NAME} is {text:?}, and not a number of 0 or more")));
@@ -109,7 +128,7 @@ unsafe fn handle<T: Scalar>(call: Call<T>) -> Option<()> {
     let [a, b, c] = [a?, b?, c?];
     let comm = context.comm_if_all([&a, &b, &c].iter().all(|operand| operand.is_sound))?;
 
-    let gemm = Gemm::new().alpha(call.alpha).beta(call.beta).op_a(op_a).op_b(op_b);
+    let gemm = with_options(Gemm::new().alpha(call.alpha).beta(call.beta).op_a(op_a).op_b(op_b));
     let views = || unsafe { Ok((a.view(comm, [0; 2])?, b.view(comm, [0; 2])?, c.view(comm, [0; 2])?)) };
     let planned: Result<_> =
         views().and_then(|(a, b, c)| gemm.schedule(a.view(), b.view(), c.view()).map(|_| (a, b, c)));
@@ -117,7 +136,7 @@ unsafe fn handle<T: Scalar>(call: Call<T>) -> Option<()> {
         Ok((a, b, mut sum)) => {
             gemm.run(a, b, sum.reborrow()).and_then(|()| unsafe { c.replicate(comm, sum.into()) })
         }
-        Err(obstacle) if obstacle.is_agreed() => return context.warn(obstacle),
+        Err(obstacle) if obstacle.is_agreed() && !gemm.requires_int8() => return context.warn(obstacle),
         Err(failure) => Err(failure),
     };
     made.map_err(|failure| fail(format_args!("p?gemm failed: {failure}"))).ok()

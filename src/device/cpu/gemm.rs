@@ -1,16 +1,19 @@
 //! The local GEMM on the host's cores, by faer.
 
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
 use faer::linalg::matmul::matmul_with_conj;
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::traits::ComplexField;
 use faer::{Accum, Conj, Mat, MatMut, MatRef, Par};
+use half::{bf16, f16};
 use rayon::prelude::*;
 
 use super::kernels::scale;
 use crate::device::backend::{GemmInput, LocalGemm};
-use crate::element::{Op, Scalar, ScalarType, with_scalar};
+use crate::element::{ElementType, Op, Scalar, ScalarType, with_scalar};
 use crate::layout::Mnk;
-use crate::memory::Region;
+use crate::memory::{Region, row};
 
 /// The rows that a transposition reads side by side: enough to fill the cache lines that it writes, and few enough to
 /// prefetch.
@@ -19,9 +22,85 @@ const BAND: usize = 16;
 const WIDEST: usize = 2048;
 
 /// # Safety
-/// The regions must be host memory that nothing else is writing, and C must not be read meanwhile. All three must
-/// have elements of type `scalar`.
-pub(super) unsafe fn gemm(gemm: &LocalGemm<'_>, scalar: ScalarType, threads: &rayon::ThreadPool) {
+/// The regions must be host memory that nothing else is writing, and C must not be read meanwhile. Their types must go
+/// together.
+pub(super) unsafe fn gemm(gemm: &LocalGemm<'_>, threads: &rayon::ThreadPool) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match gemm.a.element {
+            ElementType::I8 => threads.install(|| of_bytes(gemm)),
+            ElementType::F16 => of_halves::<f16>(gemm, threads),
+            ElementType::Bf16 => of_halves::<bf16>(gemm, threads),
+            element => of_scalars(gemm, element.scalar(), threads),
+        }
+    }
+}
+
+/// Only the strict test device multiplies bytes on the host.
+unsafe fn of_bytes(gemm: &LocalGemm<'_>) {
+    let Mnk { m, n, k } = gemm.dimensions();
+    let has_usual_form =
+        [gemm.a.op, gemm.b.op] == [Op::N, Op::T] && [gemm.alpha.re, gemm.beta.re] == [1.0, 0.0];
+    assert!(has_usual_form && [m, n, k].iter().all(|len| len.is_multiple_of(4)), "cuBLAS would refuse this");
+    // SAFETY, for both: passed on to the caller.
+    let line =
+        |matrix: &GemmInput<'_>, index| unsafe { from_raw_parts(row(&matrix.region, index).cast::<i8>(), k) };
+    (0..m).into_par_iter().for_each(|i| {
+        for (j, sum) in
+            unsafe { from_raw_parts_mut(row(&gemm.c.region, i).cast::<i32>(), n) }.iter_mut().enumerate()
+        {
+            let products = line(&gemm.a, i)
+                .iter()
+                .zip(line(&gemm.b, j))
+                .map(|(&a, &b)| i32::from(a).wrapping_mul(b.into()));
+            *sum = products.fold(0, i32::wrapping_add);
+        }
+    });
+}
+
+/// Widens the operands to f32, a slab of each at a time.
+unsafe fn of_halves<Half: Copy + Into<f32>>(gemm: &LocalGemm<'_>, threads: &rayon::ThreadPool) {
+    const DEPTH: usize = 512;
+    let widen = |from: GemmInput<'_>, to: &mut Vec<f32>| {
+        let Region { rows, width, .. } = from.region;
+        let cols = width / size_of::<Half>();
+        to.resize(rows * cols, 0.0);
+        threads.install(|| {
+            to.par_chunks_mut(cols).enumerate().for_each(|(index, to)| {
+                // SAFETY: passed on to the caller.
+                let halves = unsafe { from_raw_parts(row(&from.region, index).cast::<Half>(), cols) };
+                to.iter_mut().zip(halves).for_each(|(to, &half)| *to = half.into());
+            });
+        });
+        // SAFETY: `to` is left alone while the result is in use.
+        let region =
+            unsafe { Region::of(bytemuck::cast_slice(to)).shaped(rows, cols * size_of::<f32>()).unbound() };
+        GemmInput { region, element: ElementType::F32, op: from.op }
+    };
+    let Mnk { m, n, k } = gemm.dimensions();
+    let spans =
+        |len: usize, step: usize| (0..len).step_by(step).map(move |start| start..len.min(start + step));
+    let (mut wide_a, mut wide_b) = (Vec::new(), Vec::new());
+    for (inner, cols) in
+        spans(k, DEPTH).flat_map(|inner| spans(n, WIDEST).map(move |cols| (inner.clone(), cols)))
+    {
+        let b = widen(gemm.b.part(inner.clone(), cols.clone()), &mut wide_b);
+        let beta = if inner.start == 0 { gemm.beta } else { 1.0.into() };
+        for rows in spans(m, WIDEST) {
+            let a = widen(gemm.a.part(rows.clone(), inner.clone()), &mut wide_a);
+            // SAFETY: passed on to the caller.
+            unsafe {
+                of_scalars(
+                    &LocalGemm { a, b, beta, c: gemm.c.part(rows, cols.clone()), ..*gemm },
+                    ScalarType::F32,
+                    threads,
+                )
+            };
+        }
+    }
+}
+
+unsafe fn of_scalars(gemm: &LocalGemm<'_>, scalar: ScalarType, threads: &rayon::ThreadPool) {
     let accumulate = gemm.beta != 0.0.into();
     if accumulate && gemm.beta != 1.0.into() {
         // SAFETY: passed on to the caller.

@@ -185,16 +185,16 @@ impl RawQueue for HostQueue {
     }
 
     unsafe fn gemm(&mut self, gemm: &LocalGemm<'_>) -> Result<()> {
-        let scalar = gemm.common_scalar()?;
-        let LocalGemm { alpha, a, b, beta, c } = *gemm;
+        gemm.operand_type()?;
+        let LocalGemm { alpha, a, b, beta, c, allows_tf32 } = *gemm;
         let keep = |region| unsafe { self.keep(region) };
         let a = GemmInput { region: keep(a.region), element: a.element, op: a.op };
         let b = GemmInput { region: keep(b.region), element: b.element, op: b.op };
         let c = GemmOutput { region: keep(c.region), element: c.element };
-        let gemm = LocalGemm { alpha, a, b, beta, c };
+        let gemm = LocalGemm { alpha, a, b, beta, c, allows_tf32 };
         let work = gemm.dimensions().to_array().into_iter().fold(1, usize::saturating_mul);
         let threads = self.threads.clone();
-        self.submit(work > BACKGROUND_GEMM, move || unsafe { host_gemm::gemm(&gemm, scalar, &threads) })
+        self.submit(work > BACKGROUND_GEMM, move || unsafe { host_gemm::gemm(&gemm, &threads) })
     }
 
     unsafe fn built_in(&mut self, call: Box<dyn BuiltIn>) -> Result<()> {

@@ -103,14 +103,18 @@ impl Kernels {
     }
 
     /// A handle that lives as long as `self`.
-    pub fn on_demand(&self, Function { source, options, name }: Function) -> Result<usize> {
+    pub fn on_demand(&self, Function { source, options, name, cuda_target }: Function) -> Result<usize> {
         let mut compiled = self.compiled_on_demand.lock();
         if let Some(known) = compiled.iter().find(|known| known.options == options && known.source == source)
         {
             return known.module.function(name);
         }
         let borrowed = Vec::from_iter(options.iter().map(String::as_str));
-        let module = compile_own(&self.context, &self.info, source, &borrowed)?;
+        let info = DeviceInfo {
+            architecture: cuda_target.unwrap_or(&self.info.architecture).into(),
+            ..self.info.clone()
+        };
+        let module = compile_own(&self.context, &info, source, &borrowed)?;
         let function = module.function(name)?;
         compiled.push(OnDemand { source, options, module });
         Ok(function)
@@ -128,16 +132,17 @@ fn compile_own(
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+mod tests {
     use std::io::Write;
+    use std::sync::LazyLock;
 
     use super::super::compiler::Compiler;
     use crate::device::Backend;
 
     /// The compilers that are installed, each with the architectures to try.
-    fn compilers() -> impl Iterator<Item = (&'static Compiler, &'static [&'static str])> {
+    static COMPILERS: LazyLock<Vec<(&Compiler, &[&str])>> = LazyLock::new(|| {
         let wanted = [(Backend::Cuda, &["sm_80", "sm_90"][..]), (Backend::Hip, &["gfx90a"])];
-        wanted.into_iter().filter_map(|(backend, architectures)| {
+        let find = |(backend, architectures)| {
             match super::super::vendor(backend).and_then(|vendor| vendor.compiler().1) {
                 Ok(compiler) => Some((compiler, architectures)),
                 Err(missing) => {
@@ -147,12 +152,25 @@ pub(super) mod tests {
                     None
                 }
             }
-        })
+        };
+        wanted.into_iter().filter_map(find).collect()
+    });
+
+    impl super::Function {
+        /// CI runs the tests whose names contain `the_kernels_compile` with each compiler.
+        pub(crate) fn assert_compiles(&self) {
+            let options = Vec::from_iter(self.options.iter().map(String::as_str));
+            let Some(target) = self.cuda_target else { return assert_compiles(self.source, &options) };
+            for (nvrtc, _) in
+                COMPILERS.iter().filter(|(_, architectures)| architectures[0].starts_with("sm_"))
+            {
+                assert!(nvrtc.compile(target, self.source, &options).unwrap().starts_with(b"\x7fELF"));
+            }
+        }
     }
 
-    /// CI runs the tests whose names contain `the_kernels_compile` with each compiler.
-    pub(crate) fn assert_compiles(source: &str, options: &[&str]) {
-        for (compiler, architectures) in compilers() {
+    fn assert_compiles(source: &str, options: &[&str]) {
+        for &(compiler, architectures) in &*COMPILERS {
             for architecture in architectures {
                 assert!(compiler.compile(architecture, source, options).unwrap().starts_with(b"\x7fELF"));
             }
@@ -162,7 +180,7 @@ pub(super) mod tests {
     #[test]
     fn the_kernels_compile_and_an_error_has_the_log() {
         assert_compiles(super::SOURCE, &[]);
-        for (compiler, architectures) in compilers() {
+        for &(compiler, architectures) in &*COMPILERS {
             let source = "extern \"C\" __global__ void one(int* out) { *out = VALUE; }";
             compiler.compile(architectures[0], source, &["-DVALUE=1"]).unwrap();
             let message = compiler.compile(architectures[0], source, &[]).unwrap_err().to_string();

@@ -15,8 +15,6 @@ mod vendor;
 use std::sync::Arc;
 
 pub(crate) use cuda::joules;
-#[cfg(test)]
-pub(crate) use kernels::tests::assert_compiles;
 use kernels::{Kernels, Module};
 pub(crate) use rocm::load_rocm;
 use vendor::{Context, Kind, Owned, Vendor};

@@ -298,8 +298,11 @@ impl RawQueue for GpuQueue {
 
     unsafe fn built_in(&mut self, call: Box<dyn BuiltIn>) -> Result<()> {
         let (function, parameter) = (self.kernels.on_demand(call.function())?, call.parameter());
-        let mut arguments = [parameter.as_ptr().cast()];
-        unsafe { self.stream.bound()?.launch(self.stream.handle, function, &call.launch(), &mut arguments) }
+        let (context, launch) = (self.stream.bound()?, call.launch());
+        if launch.shared > 0 {
+            unsafe { context.allow_shared_memory(function, launch.shared) }?;
+        }
+        unsafe { context.launch(self.stream.handle, function, &launch, &mut [parameter.as_ptr().cast()]) }
     }
 
     unsafe fn launch(
@@ -309,6 +312,10 @@ impl RawQueue for GpuQueue {
         arguments: &mut [*const c_void],
     ) -> Result<()> {
         unsafe { self.stream.bound()?.launch(self.stream.handle, kernel.handle(), launch, arguments) }
+    }
+
+    fn processors(&self) -> Result<usize> {
+        self.stream.bound()?.processors()
     }
 
     fn seen_from_kernels(&self, region: Region<'_>) -> Result<usize> {

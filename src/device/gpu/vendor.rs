@@ -4,11 +4,13 @@ use std::ffi::{CStr, c_void};
 use std::ops::Range;
 use std::sync::Arc;
 
+use num_complex::Complex64;
+
 use super::compiler::Compiler;
 use crate::device::backend::LocalGemm;
 use crate::device::info::DeviceInfo;
 use crate::device::launch::Launch;
-use crate::element::{Op, Scalar, ScalarType, with_scalar};
+use crate::element::{ElementType, Op, Scalar, with_scalar};
 use crate::error::Result;
 use crate::layout::Mnk;
 use crate::memory::{Foreign, Handle, RectCopy, Region};
@@ -58,6 +60,16 @@ pub(in crate::device) trait Context: Send + Sync {
     fn bind(&self) -> Result<()>;
 
     fn free_memory(&self) -> Result<usize>;
+
+    /// Its multiprocessors. Only kernels for NVIDIA's GPUs ask.
+    fn processors(&self) -> Result<usize> {
+        Ok(1)
+    }
+
+    /// Lets a function be launched with this much dynamic shared memory. HIP needs no leave.
+    unsafe fn allow_shared_memory(&self, _function: usize, _bytes: u32) -> Result<()> {
+        Ok(())
+    }
 
     fn can_reach(&self, peer: usize) -> Result<bool>;
 
@@ -182,11 +194,14 @@ impl Drop for Owned {
 /// The arguments of a GEMM as a column-major BLAS takes them, and under its names. That sees each matrix transposed,
 /// and so computes C' = op(B)' op(A)': its A is our B, and its m is our n.
 pub(super) struct ColumnMajor {
-    pub scalar: ScalarType,
+    /// The type of A and B.
+    pub operand: ElementType,
+    /// The type of C and of the factors.
+    pub result: ElementType,
     pub op_a: Op,
     pub op_b: Op,
     pub sizes: Mnk,
-    /// It and `beta` start with the bytes of a `scalar`. They are `u128` as complex types are aligned to their
+    /// It and `beta` start with the bytes of a `result`. They are `u128` as complex types are aligned to their
     /// whole size.
     pub alpha: u128,
     pub a: BlasMatrix,
@@ -203,29 +218,34 @@ pub(super) struct BlasMatrix {
 
 impl ColumnMajor {
     pub fn of(gemm: &LocalGemm<'_>) -> Result<Self> {
-        let scalar = gemm.common_scalar()?;
-        let size = scalar.size();
+        let (operand, result) = (gemm.operand_type()?, gemm.c.element);
         let Mnk { m, n, k } = gemm.dimensions();
-        let factor = |value| {
+        let factor = |value: Complex64| {
             let mut factor = 0u128;
-            let bytes = &mut bytemuck::bytes_of_mut(&mut factor)[..size];
-            with_scalar!(scalar, T => bytes.copy_from_slice(bytemuck::bytes_of(&T::narrow(value))));
+            let bytes = &mut bytemuck::bytes_of_mut(&mut factor)[..result.size()];
+            match result.as_scalar() {
+                Some(scalar) => {
+                    with_scalar!(scalar, T => bytes.copy_from_slice(bytemuck::bytes_of(&T::narrow(value))))
+                }
+                None => bytes.copy_from_slice(&(value.re as i32).to_ne_bytes()),
+            }
             factor
         };
-        let matrix = |region: Region<'_>| BlasMatrix {
+        let matrix = |region: Region<'_>, element: ElementType| BlasMatrix {
             address: region.address,
-            lead: region.pitch.max(region.width) / size,
+            lead: region.pitch.max(region.width) / element.size(),
         };
         Ok(Self {
-            scalar,
+            operand,
+            result,
             op_a: gemm.b.op,
             op_b: gemm.a.op,
             sizes: Mnk { m: n, n: m, k },
             alpha: factor(gemm.alpha),
-            a: matrix(gemm.b.region),
-            b: matrix(gemm.a.region),
+            a: matrix(gemm.b.region, operand),
+            b: matrix(gemm.a.region, operand),
             beta: factor(gemm.beta),
-            c: matrix(gemm.c.region),
+            c: matrix(gemm.c.region, result),
         })
     }
 }

@@ -14,7 +14,7 @@ use crate::element::{ElementType, Op, Scalar, ScalarType, with_scalar};
 use crate::error::{Result, counted, ensure, error};
 use crate::io::Slot;
 use crate::layout::{Grid, Layout, Mnk};
-use crate::linalg::{PerMatrix, PerOperand, Product, Strategy, Transfer, Tuning};
+use crate::linalg::{Method, PerMatrix, PerOperand, Product, Strategy, Transfer, Tuning};
 
 pub(super) const KEYS: &[&str] = &[
     "op",
@@ -33,6 +33,9 @@ pub(super) const KEYS: &[&str] = &[
     "stationary",
     "panel",
     "look_ahead",
+    "method",
+    "reproducible",
+    "tf32",
     "verify",
 ];
 
@@ -45,7 +48,7 @@ struct Gemm {
     alpha: Complex64,
     beta: Complex64,
     ops: PerOperand<Op>,
-    dtype: Option<ScalarType>,
+    dtype: Option<ElementType>,
     grid: Option<Grid>,
     block: Option<[usize; 2]>,
     tuning: Tuning,
@@ -53,7 +56,7 @@ struct Gemm {
 }
 
 pub(super) fn parse(node: &Node) -> Result<Box<dyn Step>> {
-    use ScalarType::{C64, C128, F32, F64};
+    use ElementType::{Bf16, C64, C128, F16, F32, F64};
     let table = node.table(KEYS)?;
     let op = |key| {
         table
@@ -69,8 +72,16 @@ pub(super) fn parse(node: &Node) -> Result<Box<dyn Step>> {
         alpha: table.read("alpha", factor)?.unwrap_or(Complex64::ONE),
         beta: table.read("beta", factor)?.unwrap_or(Complex64::ZERO),
         ops: PerOperand { a: op("transa")?, b: op("transb")? },
-        dtype: table
-            .read("dtype", |node| node.choice(&[("f32", F32), ("f64", F64), ("c64", C64), ("c128", C128)]))?,
+        dtype: table.read("dtype", |node| {
+            node.choice(&[
+                ("f32", F32),
+                ("f64", F64),
+                ("c64", C64),
+                ("c128", C128),
+                ("f16", F16),
+                ("bf16", Bf16),
+            ])
+        })?,
         grid,
         tuning,
         block: table.read("block", |node| node.pair(1))?,
@@ -108,7 +119,11 @@ fn tuning(table: Table<'_>) -> Result<(Option<Grid>, Tuning)> {
     let transfer = table.read("transfer", |node| node.choice(&modes))?.unwrap_or_default();
     let (panel, look_ahead) =
         (table.read("panel", |node| node.count(1))?, table.read("look_ahead", |node| node.count(0))?);
-    Ok((grid, Tuning { transfer, strategy, panel, look_ahead }))
+    let methods = [("auto", Method::Auto), ("native", Method::Native), ("int8", Method::Int8)];
+    let method = table.read("method", |node| node.choice(&methods))?.unwrap_or_default();
+    let reproducible = table.read("reproducible", Node::truth)?.unwrap_or(false);
+    let tf32 = table.read("tf32", Node::truth)?.unwrap_or(false);
+    Ok((grid, Tuning { transfer, strategy, panel, look_ahead, method, reproducible, tf32 }))
 }
 
 fn factor(node: &Node) -> Result<Complex64> {
@@ -119,8 +134,8 @@ fn factor(node: &Node) -> Result<Complex64> {
 }
 
 impl Gemm {
-    /// The type that was asked for, or else the widest of the inputs.
-    fn scalar(&self, inputs: &[(&str, Option<ElementType>)]) -> Result<ScalarType> {
+    /// The type of A and B: the one that was asked for, or else the widest of the inputs.
+    fn operand(&self, inputs: &[(&str, Option<ElementType>)]) -> Result<ElementType> {
         let scalars = || inputs.iter().filter_map(|&(name, number)| Some((name, number?.scalar())));
         let factors =
             [("alpha", self.alpha), ("beta", self.beta)].into_iter().filter(|(_, factor)| factor.im != 0.0);
@@ -130,17 +145,18 @@ impl Gemm {
             .chain(factors.map(|(name, _)| name));
         let double = scalars().map(|(_, scalar)| scalar.is_double()).max().unwrap_or(true);
         match (self.dtype, complex.next()) {
-            (Some(dtype), Some(name)) if !dtype.is_complex() => Err(error!(
+            (Some(dtype), Some(name)) if !dtype.scalar().is_complex() => Err(error!(
                 Invalid,
                 "`{name}` is complex, and dtype = \"{dtype}\" would drop its imaginary part"
             )),
-            (dtype, complex) => Ok(dtype.unwrap_or(ScalarType::of(complex.is_some(), double))),
+            (dtype, complex) => Ok(dtype.unwrap_or(ScalarType::of(complex.is_some(), double).into())),
         }
     }
 
     fn fit(&self, ranks: usize, a: Array, b: Array, c: Option<Array>) -> Result<Request> {
         let c_number = c.as_ref().map(Array::number).transpose()?.flatten();
-        let scalar = self.scalar(&[("a", a.number()?), ("b", b.number()?), ("c", c_number)])?;
+        let operand = self.operand(&[("a", a.number()?), ("b", b.number()?), ("c", c_number)])?;
+        let scalar = operand.scalar();
         let [alpha, beta] =
             [self.alpha, self.beta].map(|factor| with_scalar!(scalar, T => T::narrow(factor).widen()));
         let is_kept = |given: Complex64, kept: Complex64| {
@@ -150,7 +166,9 @@ impl Gemm {
             is_kept(self.alpha, alpha) && is_kept(self.beta, beta),
             "`alpha` or `beta` is out of the range of {scalar}"
         );
-        let product = Product { scalar, alpha, beta, ops: self.ops, tuning: self.tuning };
+        let product =
+            Product { scalar, operand, alpha, beta, ops: self.ops, tuning: self.tuning, is_swapped: false };
+        product.check_settings()?;
         let sizes @ Mnk { m, n, .. } = product.dimensions(a.shape(), b.shape()).map_err(|failure| {
             let fits =
                 |&ops: &PerOperand<Op>| Product { ops, ..product }.dimensions(a.shape(), b.shape()).is_ok();

@@ -9,11 +9,12 @@ use crate::error::{Result, ensure};
 use crate::linalg::Gemm;
 
 /// The keys of a step that say how it computes, and not what.
-const KEYS: &[&str] = &["transfer", "stationary", "grid", "panel", "look_ahead"];
+const KEYS: &[&str] =
+    &["transfer", "stationary", "grid", "panel", "look_ahead", "method", "reproducible", "tf32"];
 
 impl<T: Scalar> Gemm<T> {
-    /// Sets the whole schedule from a gemm step's keys, with `;` or new lines between them. The cost model chooses what
-    /// they leave out.
+    /// Sets the method and the whole schedule from a gemm step's keys, with `;` or new lines between them. What they leave
+    /// out goes back to its default.
     ///
     /// ```
     /// let gemm = rankweave::Gemm::<f64>::new().options("transfer=stream; grid=[2, 2, 1]; panel=1024")?;

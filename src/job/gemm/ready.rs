@@ -60,6 +60,7 @@ struct Load<'a> {
 
 pub(super) struct CheckedGemm {
     product: Product,
+    problem: Problem,
     arrays: PerMatrix<Option<Array>>,
     sizes: Mnk,
     /// The placement of each matrix that the step allocates.
@@ -77,11 +78,12 @@ pub(super) struct CheckedGemm {
 impl Request {
     /// The problem for the cost model, with the matrices that the step allocates placed as `on_host` says.
     fn problem(&self, on_host: OnHost) -> Problem {
-        let Product { scalar, ops, .. } = self.product;
+        let Product { scalar, operand: element, ops, .. } = self.product;
         let operand = |role: Role| {
             let own = self.arrays[role].as_ref();
             let array = own.or(self.arrays.a.as_ref());
-            match array.and_then(|array| array.ready_as(scalar.into())).filter(|spec| !spec.is_guess) {
+            match array.and_then(|array| array.ready_as(Cell::Number(element))).filter(|spec| !spec.is_guess)
+            {
                 Some(spec) => Matrix {
                     layout: Some(spec.layout.under(self.product.op(role))),
                     on_host: spec.on_host,
@@ -99,6 +101,7 @@ impl Request {
         let b_is_a = (self.arrays.b.is_none() && matrices.a.is_new).then_some(is_transpose);
         Problem {
             scalar,
+            operand: element,
             sizes: self.sizes,
             matrices,
             b_is_a,
@@ -170,6 +173,7 @@ impl Request {
             chosen.as_ref().map(|(problem, schedule)| GemmSchedule::new(schedule, problem, setting.machine));
         Ok(CheckedGemm {
             product,
+            problem,
             arrays,
             sizes,
             homes,
@@ -183,8 +187,8 @@ impl Request {
 }
 
 impl CheckedGemm {
-    fn cell(&self) -> Cell {
-        self.product.scalar.into()
+    fn cell(&self, role: Role) -> Cell {
+        if role == Role::C { self.product.scalar.into() } else { Cell::Number(self.product.operand) }
     }
 
     /// The inputs that the step loads.
@@ -203,12 +207,13 @@ impl CheckedGemm {
             let ahead = self.ahead.borrow_mut()[role].take();
             tiles[role] = Some(match ahead {
                 Some(Loading { task, tile }) => task.finish(comm).map(|()| tile)?,
-                None => array.load(comm, results, layout, self.cell(), on_host)?.into(),
+                None => array.load(comm, results, layout, self.cell(role), on_host)?.into(),
             });
         }
         if tiles.c.is_none() {
-            tiles.c =
-                Some(Array::allocate(comm, &self.result.layout, self.cell(), self.result.on_host)?.into());
+            tiles.c = Some(
+                Array::allocate(comm, &self.result.layout, self.cell(Role::C), self.result.on_host)?.into(),
+            );
         }
         Ok(tiles)
     }
@@ -220,18 +225,19 @@ impl Prepared for CheckedGemm {
     }
 
     fn memory(&self) -> Footprint {
-        let tiles = self.homes.iter().flatten().map(|Home { layout, on_host }| {
-            Footprint::of(layout.max_tile_bytes(self.cell().size()), *on_host)
+        let tiles = Role::ALL.into_iter().filter_map(|role| {
+            let Home { layout, on_host } = self.homes[role].as_ref()?;
+            Some(Footprint::of(layout.max_tile_bytes(self.cell(role).size()), *on_host))
         });
         let work = self
             .summary
             .iter()
             .map(|summary| Footprint { device: summary.device_workspace, host: summary.host_workspace });
-        let loading =
-            self.inputs().map(|load| load.array.scratch(load.layout, self.cell())).fold(0, usize::max);
-        let operand = self.schedule.iter().map(|schedule| &schedule.matrices.a.layout);
-        let checking =
-            usize::from(self.verify) * Check::memory(operand.chain([&self.result.layout]), self.sizes.k);
+        let loading = self
+            .inputs()
+            .map(|load| load.array.scratch(load.layout, self.cell(load.role)))
+            .fold(0, usize::max);
+        let checking = usize::from(self.verify) * Check::memory(self.sizes);
         tiles.chain(work).chain([Footprint::of(loading.max(checking), true)]).sum()
     }
 
@@ -247,8 +253,8 @@ impl Prepared for CheckedGemm {
         let ahead = self.inputs().filter(|load| !matches!(load.array, Array::Result(_)));
         Some(
             ahead
-                .map(|Load { layout, on_host, .. }| {
-                    Footprint::of(layout.max_tile_bytes(self.cell().size()), on_host)
+                .map(|Load { role, layout, on_host, .. }| {
+                    Footprint::of(layout.max_tile_bytes(self.cell(role).size()), on_host)
                 })
                 .sum(),
         )
@@ -256,7 +262,7 @@ impl Prepared for CheckedGemm {
 
     fn load_ahead(&self, comm: &Comm) -> Result<()> {
         for Load { role, array, layout, on_host } in self.inputs() {
-            self.ahead.borrow_mut()[role] = array.load_ahead(comm, layout, self.cell(), on_host)?;
+            self.ahead.borrow_mut()[role] = array.load_ahead(comm, layout, self.cell(role), on_host)?;
         }
         Ok(())
     }
@@ -273,8 +279,9 @@ impl Prepared for CheckedGemm {
         })?;
         let (result, Mnk { m, n, k }, mut product) =
             (c.expect("the result has a tile"), self.sizes, self.product);
-        let earlier =
-            |role: Role| results.get(&self.arrays[role].as_ref()?.ready_as(self.cell())?.slot.name).cloned();
+        let earlier = |role: Role| {
+            results.get(&self.arrays[role].as_ref()?.ready_as(self.cell(role))?.slot.name).cloned()
+        };
         let a = a.or_else(|| earlier(Role::A));
         let (b, c) = (b.or_else(|| earlier(Role::B)).or(a.clone()), result.borrow());
         let operands = match (&self.schedule, &a, &b) {
@@ -296,13 +303,14 @@ impl Prepared for CheckedGemm {
         let tiles = PerMatrix { a: operands.a.clone(), b: operands.b.clone(), c: c.clone() };
         let call = Call {
             product,
+            problem: self.problem.clone(),
             tiles,
             after_products: PerOperand::default(),
             needs_transpose: PerOperand::default(),
             schedule: self.schedule.clone(),
         };
         let before = Vec::from_iter(comm.devices().iter().map(Device::energy));
-        timed(comm, report, Phase::Compute, || call.run(operands))?;
+        let outcome = timed(comm, report, Phase::Compute, || call.run(operands))?;
         report.energy_joules = energy_since(comm, &before)?;
         report.residual =
             timed(comm, report, Phase::Verify, || check.map(|check| check.after(&c)).transpose())?;
@@ -314,11 +322,14 @@ impl Prepared for CheckedGemm {
         };
         report.inputs = vec![("a", dims(Role::A)), ("b", dims(Role::B))];
         report.grid = self.result.layout.arrangement().procs;
-        let host_and_device =
-            self.summary.as_ref().map_or(0, |summary| summary.bytes_uploaded + summary.bytes_downloaded);
-        report.network_bandwidth = self.bytes_sent() as f64 / 1e9 / report.compute_seconds;
-        report.link_bandwidth = host_and_device as f64 / 1e9 / report.compute_seconds;
-        report.schedule = self.summary.clone();
+        let ran = outcome.report(comm, self.schedule.as_ref(), &self.problem);
+        if let Some(schedule) = &ran.schedule {
+            report.network_bandwidth = schedule.bytes_sent as f64 / 1e9 / report.compute_seconds;
+            report.link_bandwidth =
+                (schedule.bytes_uploaded + schedule.bytes_downloaded) as f64 / 1e9 / report.compute_seconds;
+        }
+        report.schedule = ran.schedule.clone();
+        report.engine = Some(ran);
         drop((call, c));
         Ok(vec![result])
     }

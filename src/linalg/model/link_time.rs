@@ -33,7 +33,8 @@ pub(super) fn link_seconds(
     let mut overlapped = 0.0;
     for role in Role::ALL {
         let matrix = &schedule.matrices[role];
-        let bytes = problem.scalar.size() as f64 * elements[role] / schedule.grid().sharing(role) as f64;
+        let bytes =
+            schedule.element_bytes[role] as f64 * elements[role] / schedule.grid().sharing(role) as f64;
         if matrix.is_staged && matrix.is_streamed {
             overlapped += uses[role] * bytes * slowdown(schedule, problem, role) / machine.staged_link;
         } else if matrix.is_staged {
@@ -57,7 +58,7 @@ fn slowdown(schedule: &Schedule, problem: &Problem, role: Role) -> f64 {
     if piece >= row {
         return 1.0;
     }
-    f64::min(1.0 + ROW_START_BYTES / (piece * problem.scalar.size()) as f64, WORST_SLOWDOWN)
+    f64::min(1.0 + ROW_START_BYTES / (piece * schedule.element_bytes[role]) as f64, WORST_SLOWDOWN)
 }
 
 /// The neighbouring indices of k that a typical panel takes from its owner's tile.

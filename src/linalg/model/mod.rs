@@ -1,7 +1,10 @@
 //! The cost model, which picks a product's schedule. Pure. `docs/gemm.md` describes it.
 
 mod link_time;
+mod method;
+mod shrink;
 
+use super::int8::Setup;
 use super::machine::{Machine, host_copy_rate};
 use super::problem::Problem;
 use super::roles::{PerMatrix, PerOperand};
@@ -12,6 +15,7 @@ use crate::error::{Result, bytes, ensure, error};
 use crate::layout::MatrixAxis::{self, Rows};
 use crate::layout::{Cube, Layout, Mnk, Role, Side};
 use link_time::link_seconds;
+use shrink::shrink;
 
 /// From these panel widths on, a GEMM runs within a few percent of its peak.
 const CPU_PANEL: usize = 512;
@@ -24,8 +28,11 @@ const FIRST_PANEL: usize = 256;
 const FIRST_STAGED_ROW: usize = 8 << 10;
 /// On a shared GPU, each panel costs a context switch between the ranks.
 const SHARED_PANEL: usize = 8192;
-/// When memory is short, C is cut into blocks before panels get narrower than this.
-const NARROW_PANEL: usize = 256;
+/// The int8 engine passes over C once for each panel, so its panels are wider: where none travel, where they travel between
+/// GPUs, and the first of streamed ones.
+const INT8_PANEL: usize = 16384;
+const INT8_BROADCAST_PANEL: usize = 4096;
+const FIRST_INT8_PANEL: usize = 2048;
 /// The latency of a round of messages, as the bytes that could be sent in that time.
 const ROUND_BYTES: f64 = 65536.0;
 
@@ -49,8 +56,8 @@ struct Candidate {
 }
 
 impl CostModel<'_> {
-    /// The quickest schedule that fits in `available` bytes of device memory, together with the new matrices.
-    pub fn choose(&self, available: usize) -> Result<Schedule> {
+    /// The quickest schedule for one engine that fits in `available` bytes, together with the new matrices.
+    fn quickest(&self, available: usize, int8: Option<Setup>) -> Result<Schedule> {
         let cubes = self.cubes()?;
         let mut least_needed = usize::MAX;
         for &transfer in self.transfers() {
@@ -59,6 +66,7 @@ impl CostModel<'_> {
             for (cube, &is_whole) in cubes.iter().flat_map(|cube| mixes.iter().map(move |mix| (cube, mix))) {
                 for spills in [false, true] {
                     let mut schedule = self.unconstrained(cube, is_whole, spills);
+                    self.cut(&mut schedule, int8);
                     let can_spill = schedule.redistributes();
                     let Fit { is_usable, needed } = self.fit(&mut schedule, available);
                     least_needed = least_needed.min(needed);
@@ -88,15 +96,24 @@ impl CostModel<'_> {
         ))
     }
 
+    /// A schedule with the same grid and placements, for another engine or encoding. `None` if it does not fit in the room.
+    pub(super) fn refit(&self, schedule: &Schedule, int8: Option<Setup>) -> Option<Schedule> {
+        let mut schedule = schedule.clone();
+        self.cut(&mut schedule, int8);
+        shrink(&mut schedule).then(|| {
+            self.add_tail(&mut schedule);
+            schedule
+        })
+    }
+
     /// Cuts down a schedule's workspace, if need be, to what `available` bytes leave beside the whole tiles.
     fn fit(&self, schedule: &mut Schedule, available: usize) -> Fit {
-        let size = self.problem.scalar.size();
-        let tiles = sum([self.new_on_device(schedule), schedule.temporaries_on_device(size)]);
-        let room = available.saturating_sub(tiles) / 256 * 256;
-        let fits = shrink(schedule, size, room.min(self.workspace_limit()));
+        let tiles = sum([self.new_on_device(schedule), schedule.temporaries_on_device()]);
+        schedule.room = (available.saturating_sub(tiles) / 256 * 256).min(self.workspace_limit(schedule));
+        let fits = shrink(schedule);
         // A redistribution needs some memory to pack in, at a time when there is no workspace.
-        let packing = if schedule.redistributes() { padded(16 * size) * 8 } else { 0 };
-        let needed = sum([tiles, schedule.workspace(size).total().max(packing)]);
+        let packing = if schedule.redistributes() { padded(16 * self.problem.scalar.size()) * 8 } else { 0 };
+        let needed = sum([tiles, schedule.workspace().total().max(packing)]);
         let could_stream = self.tuning.transfer == Transfer::Auto && schedule.copies();
         let should_stream = could_stream && schedule.is_cramped(self.tuning);
         Fit { is_usable: fits && needed <= available && !should_stream, needed }
@@ -104,7 +121,10 @@ impl CostModel<'_> {
 
     /// A rank's even share of a matrix.
     fn bytes_per_rank(&self, role: Role) -> usize {
-        product([self.problem.sizes.elements_of(role) / self.machine.ranks, self.problem.scalar.size()])
+        product([
+            self.problem.sizes.elements_of(role) / self.machine.ranks,
+            self.problem.element_bytes()[role],
+        ])
     }
 
     /// The transfer modes to try. The first that fits is taken.
@@ -113,6 +133,8 @@ impl CostModel<'_> {
         let is_small = sum(on_host.map(|role| self.bytes_per_rank(role))) < self.machine.streamed_bytes;
         match self.tuning.transfer {
             Transfer::Auto if is_small && !self.problem.is_pipelined => &[Transfer::Copy, Transfer::Stream],
+            // The guard reads the operands before the product does, and a device reads them much faster.
+            Transfer::Auto if self.tuning.demands_int8() => &[Transfer::Copy, Transfer::Stream],
             Transfer::Copy => &[Transfer::Copy],
             _ => &[Transfer::Stream],
         }
@@ -123,6 +145,10 @@ impl CostModel<'_> {
     fn mixes(&self, transfer: Transfer) -> Vec<PerMatrix<bool>> {
         let Problem { matrices, is_pageable, rows_are_outer, is_pipelined, .. } = self.problem;
         let mut mixes = vec![PerMatrix::from_fn(|_| transfer == Transfer::Copy)];
+        if transfer == Transfer::Copy && self.tuning.transfer == Transfer::Auto && self.tuning.demands_int8()
+        {
+            mixes.insert(0, PerMatrix { c: false, ..mixes[0] });
+        }
         if transfer == Transfer::Stream && self.tuning.transfer == Transfer::Auto && !is_pipelined {
             for side in Side::BOTH {
                 let role = side.role();
@@ -138,12 +164,12 @@ impl CostModel<'_> {
     }
 
     /// On the CPU the workspace is host memory, of which a product should take little more than its matrices do.
-    fn workspace_limit(&self) -> usize {
+    fn workspace_limit(&self, schedule: &Schedule) -> usize {
         if !self.machine.is_cpu {
             return usize::MAX;
         }
         let matrices = sum(Role::ALL.map(|role| self.bytes_per_rank(role)));
-        sum([matrices / 4, 256 << 20])
+        sum([matrices / 4, if schedule.int8.is_some() { 384 << 20 } else { 256 << 20 }])
     }
 
     /// The bytes of device memory that a rank needs for the matrices that have yet to be allocated.
@@ -152,7 +178,7 @@ impl CostModel<'_> {
             let matrix = &self.problem.matrices[role];
             let layout = matrix.layout.as_ref().unwrap_or(&schedule.matrices[role].layout);
             if matrix.is_new && !matrix.on_host {
-                layout.max_tile_bytes(self.problem.scalar.size())
+                layout.max_tile_bytes(schedule.element_bytes[role])
             } else {
                 0
             }
@@ -205,8 +231,8 @@ impl CostModel<'_> {
         Ok(cubes)
     }
 
-    /// The schedule on `cube` with unlimited memory, for one of the [`mixes`](Self::mixes). With `spills`, redistributed
-    /// matrices go to host memory.
+    /// The schedule on `cube` for one of the [`mixes`](Self::mixes), which has yet to be [`cut`](Self::cut). With `spills`,
+    /// redistributed matrices go to host memory.
     fn unconstrained(&self, cube: &Cube, is_whole: PerMatrix<bool>, spills: bool) -> Schedule {
         let grid = cube.grid();
         let tile = Mnk::from_fn(|dim| cube.axes[dim].max_local_len());
@@ -248,31 +274,67 @@ impl CostModel<'_> {
             let is_gathered = !k_is_in_order && grid.outer(side) > 1;
             is_broadcast || is_gathered || matrices[side.role()].is_streamed
         });
-        let streams = matrices.iter().any(|matrix| matrix.is_streamed);
-        let panel_width = self.tuning.panel.unwrap_or(self.panel_width(tile, has_slots, streams));
-        let look_ahead = self.tuning.look_ahead.unwrap_or(if streams { 4 } else { 2 });
-        let collects_rows = Side::BOTH.into_iter().any(|side| {
-            let matrix = &matrices[side.role()];
-            matrix.is_staged && matrix.is_streamed && self.problem.rows_are_outer[side]
-        });
         Schedule {
             cube: cube.clone(),
             matrices,
             scatter_axis,
             tile,
             block: tile.shape_of(Role::C),
-            panel_width: panel_width.min(tile.k),
-            first_panel_width: if collects_rows {
-                FIRST_STAGED_ROW / self.problem.scalar.size()
-            } else {
-                FIRST_PANEL
-            },
-            slots: look_ahead.min(63) + 1,
+            panel_width: tile.k,
+            first_panel_width: tile.k,
+            slots: 1,
             has_slots,
-            accumulators: if self.problem.is_pipelined { 2 } else { 1 },
+            accumulators: 1,
             tail_width: 0,
             strip_rows: tile.m,
+            element_bytes: self.problem.element_bytes(),
+            int8: None,
+            why_native: "",
+            room: usize::MAX,
         }
+    }
+
+    /// Gives a schedule the blocks and panels that suit its engine, with unlimited memory.
+    fn cut(&self, schedule: &mut Schedule, int8: Option<Setup>) {
+        let (tile, streams) = (schedule.tile, schedule.streams());
+        let collects_rows = Side::BOTH.into_iter().any(|side| {
+            let matrix = &schedule.matrices[side.role()];
+            matrix.is_staged && matrix.is_streamed && self.problem.rows_are_outer[side]
+        });
+        let width = match int8 {
+            Some(setup) => {
+                let wanted = self.tuning.panel.unwrap_or_else(|| self.int8_panel_width(schedule));
+                wanted.min(setup.encoding.family.most_depth())
+            }
+            None => self.tuning.panel.unwrap_or_else(|| self.panel_width(tile, schedule.has_slots, streams)),
+        };
+        schedule.int8 = int8;
+        schedule.block = tile.shape_of(Role::C);
+        schedule.panel_width = width.min(tile.k);
+        schedule.first_panel_width = match int8 {
+            Some(_) => FIRST_INT8_PANEL,
+            None if collects_rows => FIRST_STAGED_ROW / self.problem.operand.size(),
+            None => FIRST_PANEL,
+        };
+        schedule.slots = self.tuning.look_ahead.unwrap_or(if streams { 4 } else { 2 }).min(63) + 1;
+        schedule.accumulators = if self.problem.is_pipelined && int8.is_none() { 2 } else { 1 };
+        schedule.tail_width = 0;
+        schedule.strip_rows = tile.m;
+    }
+
+    fn int8_panel_width(&self, schedule: &Schedule) -> usize {
+        let operands = Side::BOTH.map(|side| (&schedule.matrices[side.role()], side));
+        let best = match self.machine {
+            _ if operands.iter().any(|(matrix, _)| matrix.is_streamed) => STREAMED_PANEL,
+            _ if !schedule.has_slots.a && !schedule.has_slots.b => INT8_PANEL,
+            Machine { shares_gpu: true, .. } => SHARED_PANEL,
+            _ => INT8_BROADCAST_PANEL,
+        };
+        // No panel is wider than its owners' tiles.
+        operands
+            .iter()
+            .map(|(matrix, side)| matrix.layout.axis(side.k_axis()).max_local_len())
+            .fold(best, usize::min)
     }
 
     fn panel_width(&self, tile: Mnk, has_slots: PerOperand<bool>, streams: bool) -> usize {
@@ -292,14 +354,19 @@ impl CostModel<'_> {
         worthwhile.max(efficient)
     }
 
+    fn gemm_seconds(&self, schedule: &Schedule) -> f64 {
+        self.problem.scalar.flops() * schedule.tile.multiplications() / self.machine.flops
+    }
+
     /// The time on the rank that has most to do.
     fn seconds(&self, schedule: &Schedule) -> f64 {
-        let Machine { is_cpu, flops, network, .. } = *self.machine;
-        let scalar = self.problem.scalar;
+        let Machine { is_cpu, network, .. } = *self.machine;
+        let size = schedule.element_bytes.map(|size| size as f64);
         let [m, n, k] = schedule.tile.to_array().map(|len| len as f64);
         let [down, across] = schedule.blocks().map(|count| count as f64);
-        // The elements that pass through the rank: A once for each column of blocks, and B once for each row.
-        let used = PerMatrix { a: m * k * across, b: k * n * down, c: m * n };
+        // The bytes that pass through the rank: A once for each column of blocks, and B once for each row.
+        let sums = m * n * schedule.accumulator_element() as f64;
+        let used = PerMatrix { a: m * k * across * size.a, b: k * n * down * size.b, c: sums };
         let sharing = |role| schedule.grid().sharing(role) as f64;
         let remote = |role| used[role] * (1.0 - 1.0 / sharing(role));
 
@@ -312,28 +379,27 @@ impl CostModel<'_> {
         for role in Role::ALL {
             let matrix = &schedule.matrices[role];
             if matrix.is_redistributed {
-                let elements = 2.0 * product(matrix.layout.max_tile_shape()) as f64;
-                redistributed += elements;
+                let moved = 2.0 * product(matrix.layout.max_tile_shape()) as f64 * size[role];
+                redistributed += moved;
                 rounds_of_redistribution += 4.0;
                 // One core sorts and copies it, however fast the network between the GPUs is.
                 if self.problem.matrices[role].on_host && !is_cpu {
-                    redistributed_on_host += elements;
+                    redistributed_on_host += moved;
                 }
             }
         }
         let sent = remote(Role::A) + remote(Role::B) + 2.0 * remote(Role::C) + redistributed;
         let rounds =
             down * across * (k / schedule.panel_width as f64 + rounds_of_sum) + rounds_of_redistribution;
-        let gemm_seconds = scalar.flops() * m * n * k / flops;
+        let gemm_seconds = self.gemm_seconds(schedule);
         gemm_seconds
             + link_seconds(schedule, self.problem, self.machine, gemm_seconds)
-            + scalar.size() as f64 * (sent / network + redistributed_on_host / host_copy_rate(1))
+            + (sent / network + redistributed_on_host / host_copy_rate(1))
             + rounds * ROUND_BYTES / network
     }
 
     /// Has the last block of a streamed C finish in strips, if it can.
     fn add_tail(&self, schedule: &mut Schedule) {
-        const STRIPS: usize = 16;
         let Machine { is_multi_device, flops, staging_bytes, .. } = *self.machine;
         // A sum over layers and the multi-device engine both work on whole blocks.
         if !schedule.matrices.c.is_streamed || schedule.layers() > 1 || is_multi_device {
@@ -344,8 +410,13 @@ impl CostModel<'_> {
         let link = if schedule.matrices.c.is_staged { self.machine.staged_link } else { self.machine.link };
         // The tail takes a little longer to multiply than the block takes to download.
         schedule.tail_width = (1.25 * scalar.size() as f64 * flops / (link * scalar.flops())) as usize;
+        let mut strips = 16;
+        if schedule.int8.is_some() {
+            // The engine keeps the residues of two panels, and needs taller strips.
+            (schedule.tail_width, strips) = (schedule.tail_width.min(schedule.panel_width + 1), 8);
+        }
         let least_rows = staging_bytes.div_ceil(cols * scalar.size());
-        let strip_rows = rows.div_ceil(STRIPS).max(least_rows);
+        let strip_rows = rows.div_ceil(strips).max(least_rows);
         schedule.strip_rows = if strip_rows > 128 { strip_rows.next_multiple_of(128) } else { strip_rows };
     }
 }
@@ -374,43 +445,6 @@ fn scatter_axis(cube: &Cube, tile: Mnk, given: Option<&Layout>) -> MatrixAxis {
     let keeps_c = |&axis: &MatrixAxis| given.is_some_and(|own| own.places_like(&cube.layout(Role::C, axis)));
     let is_too_short = |&axis: &MatrixAxis| tile.shape_of(Role::C)[axis] < layers;
     possible.clone().find(keeps_c).or(possible.min_by_key(is_too_short)).unwrap_or(Rows)
-}
-
-/// Cuts down the workspace, for elements of `size` bytes, until it fits in `room`. Returns false if it cannot.
-fn shrink(schedule: &mut Schedule, size: usize, room: usize) -> bool {
-    let wanted_slots = schedule.slots;
-    let mut workspace = schedule.workspace(size);
-    while workspace.total() > room {
-        let Schedule { tile, block, panel_width, slots, accumulators, scatter_axis, .. } = schedule;
-        let is_mostly_panels = 3 * (workspace.panels() / 4) > workspace.total() - workspace.panels();
-        // In a tie the scatter axis stays whole. A block that is cut along it is summed by only some of the layers.
-        let longer = MatrixAxis::BOTH
-            .into_iter()
-            .max_by_key(|&axis| (block[axis], axis != *scatter_axis))
-            .unwrap_or(Rows);
-        if *slots > 3 {
-            *slots -= 1;
-        } else if *panel_width > NARROW_PANEL && is_mostly_panels {
-            *panel_width /= 2;
-        } else if block[longer] > *panel_width {
-            let len = tile.shape_of(Role::C)[longer];
-            let count = len.div_ceil(block[longer]);
-            block[longer] = len.div_ceil(count + count.div_ceil(8)).min(block[longer] - 1);
-            *accumulators = 2;
-        } else if *panel_width > 1 {
-            *panel_width /= 2;
-        } else if *slots > 1 || *accumulators > 1 {
-            *slots = 1;
-            *accumulators = 1;
-        } else {
-            return false;
-        }
-        workspace = schedule.workspace(size);
-    }
-    // The last step may have freed enough to restore some of the look-ahead.
-    let spare_slots = (room - workspace.total()) / workspace.slot_pair().max(1);
-    schedule.slots += spare_slots.min(wanted_slots - schedule.slots);
-    true
 }
 
 #[cfg(test)]

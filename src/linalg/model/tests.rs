@@ -36,6 +36,7 @@ impl Case {
         let layout = Layout::block_cyclic([self.len; 2], [256; 2], Grid::new(p, q).unwrap()).unwrap();
         let problem = Problem {
             scalar: ScalarType::F64,
+            operand: ScalarType::F64.into(),
             sizes: Mnk::from_fn(|_| self.len),
             matrices: PerMatrix::from_fn(|_| Matrix {
                 layout: Some(layout.clone()),

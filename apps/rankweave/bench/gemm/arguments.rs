@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use rankweave::{Gemm, Op, Scalar, Strategy, Transfer};
+use rankweave::{Gemm, Grid, Layout, Method, Op, Result, Scalar, Strategy, Transfer};
 
 use crate::Common;
 
@@ -35,6 +35,21 @@ pub struct Arguments {
     /// The element type
     #[arg(long, default_value = "f64", ignore_case = true)]
     pub dtype: Dtype,
+    /// What multiplies
+    #[arg(long, default_value = "auto")]
+    pub method: Engine,
+    /// Ask for the same bits on any ranks and back end
+    #[arg(long)]
+    pub reproducible: bool,
+    /// Allow TF32
+    #[arg(long)]
+    pub tf32: bool,
+    /// Multiply each element by exp(S x), where x is normally distributed
+    #[arg(long, value_name = "S", default_value = "0")]
+    pub spread: f64,
+    /// Scale k by factors from 2^-G to 2^G in A, and by their inverses in B. A G of 60 fails the int8 engine's guard
+    #[arg(long, value_name = "G", default_value = "0")]
+    pub grade: f64,
     /// The process grid, PxQ [default: chosen from each matrix's shape]
     #[arg(long, value_parser = sizes::<2>)]
     pub grid: Option<[usize; 2]>,
@@ -50,8 +65,8 @@ pub struct Arguments {
     /// The panels that travel while one is multiplied
     #[arg(long)]
     pub look_ahead: Option<usize>,
-    /// Time only these baselines, several with commas [default: all that apply]
-    #[arg(long, value_delimiter = ',', value_parser = ["cublas", "rocblas", "faer", "copy", "stream", "library", "cublasxt", "memcpy", "link", "scalapack", "none"])]
+    /// Time only these baselines, several with commas [default: all that apply, but for native, emulated and checked]
+    #[arg(long, value_delimiter = ',', value_parser = ["cublas", "rocblas", "faer", "copy", "stream", "library", "cublasxt", "memcpy", "link", "scalapack", "native", "emulated", "checked", "none"])]
     pub baselines: Vec<String>,
     /// Write a timeline of one more run of the last case to this file
     #[arg(long, value_name = "FILE")]
@@ -69,6 +84,15 @@ pub enum Dtype {
     F64,
     C64,
     C128,
+    F16,
+    Bf16,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Engine {
+    Auto,
+    Native,
+    Int8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -134,13 +158,23 @@ impl Arguments {
             [Strategy::KeepA, Strategy::KeepB, Strategy::KeepC][kept as usize]
         });
         let transfer = [Transfer::Auto, Transfer::Copy, Transfer::Stream][self.transfer as usize];
+        let method = [Method::Auto, Method::Native, Method::Int8][self.method as usize];
         let gemm = Gemm::new().op_a(op_a).op_b(op_b).strategy(strategy).transfer(transfer);
+        let gemm = gemm.method(method).reproducible(self.reproducible).tf32(self.tf32);
         self.look_ahead
             .into_iter()
             .fold(self.panel.iter().fold(gemm, |gemm, width| gemm.panel(width.get())), Gemm::look_ahead)
     }
 
+    /// The layout of a matrix of this shape.
+    pub fn layout(&self, ranks: usize, shape: [usize; 2]) -> Result<Layout> {
+        let grid = self.grid.map_or(Ok(Grid::for_shape(ranks, shape)), |[p, q]| Grid::new(p, q))?;
+        self.block
+            .map_or_else(|| Layout::blocked(shape, grid), |block| Layout::block_cyclic(shape, block, grid))
+    }
+
     pub fn wants(&self, baseline: &str) -> bool {
-        self.baselines.is_empty() || self.baselines.iter().any(|name| name == baseline)
+        let is_usual = !["native", "emulated", "checked"].contains(&baseline);
+        self.baselines.is_empty() && is_usual || self.baselines.iter().any(|name| name == baseline)
     }
 }

@@ -3,33 +3,14 @@
 use std::cell::RefCell;
 
 use rankweave::ndarray::Array2;
-use rankweave::num_complex::Complex64;
 use rankweave::{
-    Comm, DistMatrix, DistView, DistViewMut, Gemm, Grid, Layout, Pipeline, Result, Scalar, ScalarType, View,
+    Comm, DistMatrix, DistView, DistViewMut, Gemm, Layout, Pipeline, Result, Scalar, ScalarType, View,
     ViewMut,
 };
 
-use super::super::noise;
 use super::arguments::{Arguments, Memory};
+use super::case::{Case, Role};
 use super::own_memory::CudaTile;
-
-/// A matrix of the product. Its number seeds its elements.
-#[derive(Clone, Copy)]
-pub enum Role {
-    A = 0,
-    B = 1,
-    C = 2,
-}
-
-impl Role {
-    pub const ALL: [Self; 3] = [Self::A, Self::B, Self::C];
-}
-
-/// The same on any grid.
-pub fn element<T: Scalar>(role: Role, shape: [usize; 2], i: usize, j: usize) -> T {
-    let index = (role as u64 + 1) << 60 | (2 * (i * shape[1] + j)) as u64;
-    T::narrow(Complex64::new(noise(index), noise(index + 1)))
-}
 
 /// Where and how the matrices are stored.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,24 +38,16 @@ impl<T: Scalar> Matrix<T> {
         arguments: &Arguments,
         Storage { memory, is_column_major }: Storage,
         role: Role,
-        shape: [usize; 2],
+        case: Case,
     ) -> Result<Self> {
-        let layout = arguments.grid.map_or(Ok(Grid::for_shape(comm.size(), shape)), |[p, q]| Grid::new(p, q));
-        let layout = layout.and_then(|grid| {
-            arguments.block.map_or_else(
-                || Layout::blocked(shape, grid),
-                |block| Layout::block_cyclic(shape, block, grid),
-            )
-        });
-        let layout = comm.agree(layout)?;
+        let layout = comm.agree(arguments.layout(comm.size(), case.shape(role)))?;
         let stored = if is_column_major { layout.transposed() } else { layout };
         let mut matrix = if memory.is_on_device() {
             DistMatrix::zeros(comm, &stored)
         } else {
             DistMatrix::zeros_on_host(comm, &stored)
         }?;
-        let value =
-            |i, j| if is_column_major { element(role, shape, j, i) } else { element(role, shape, i, j) };
+        let value = |i, j| if is_column_major { case.element(role, j, i) } else { case.element(role, i, j) };
         comm.agree(matrix.fill(value))?;
         let tile = match memory {
             Memory::Device | Memory::Pinned => Tile::Library(matrix),
@@ -104,6 +77,12 @@ impl<T: Scalar> Matrix<T> {
         Ok(if self.is_column_major { view.t() } else { view })
     }
 
+    /// The row and column in the matrix of an element of this rank's [`tile`](Self::tile).
+    pub fn place(&self, rank: usize, local: [usize; 2]) -> [usize; 2] {
+        let [i, j] = self.stored.global_index(rank, local);
+        if self.is_column_major { [j, i] } else { [i, j] }
+    }
+
     /// As it is stored.
     pub fn tile(&self) -> Result<View<'_, T>> {
         match &self.tile {
@@ -120,6 +99,13 @@ impl<T: Scalar> Matrix<T> {
             Tile::Cuda(tile) => tile.view_mut(),
         }
     }
+}
+
+/// The whole matrices, on one device.
+pub struct Whole<T: Scalar> {
+    pub a: DistMatrix<T>,
+    pub b: DistMatrix<T>,
+    pub c: DistMatrix<T>,
 }
 
 /// The matrices of all the products that are timed together.

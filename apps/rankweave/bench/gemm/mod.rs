@@ -1,53 +1,34 @@
 //! `rankweave bench gemm`.
 
 mod arguments;
+mod case;
+mod cublas;
 mod data;
+mod half;
 mod own_memory;
 mod peers;
+mod results;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 pub use arguments::Arguments;
-use arguments::Memory;
-use data::{Matrix, Products, Role, Storage, check_alike, element};
+use arguments::{Dtype, Memory};
+use case::{Case, Role};
+use cublas::{Cublas, Types};
+use data::{Matrix, Products, Storage, Whole, check_alike};
+use rankweave::half::{bf16, f16};
 use rankweave::num_complex::{Complex32, Complex64};
 use rankweave::{
-    Backend, Comm, DistMatrix, Gemm, Grid, Layout, Op, Options, Result, Scalar, Transfer, Transport,
+    Backend, Comm, DistMatrix, Gemm, Grid, Layout, Multiplicand, Op, Options, Result, Scalar, ScalarType,
+    Transfer, Transport,
 };
-use serde_json::json;
+use results::{Results, corner_error};
 
 use super::baselines::{Baseline, is_gpu};
 use super::{Method, compare};
 use crate::launch::{Failure, Ranks, launch, say};
 use crate::{info, trace};
-
-#[derive(Clone, Copy)]
-struct Case {
-    m: usize,
-    n: usize,
-    k: usize,
-    op_a: Op,
-    op_b: Op,
-}
-
-impl Case {
-    /// The shape of a matrix as it is stored.
-    fn shape(self, role: Role) -> [usize; 2] {
-        match role {
-            Role::A => self.op_a.shape([self.m, self.k]),
-            Role::B => self.op_b.shape([self.k, self.n]),
-            Role::C => [self.m, self.n],
-        }
-    }
-}
-
-/// The whole matrices, on one device.
-struct Whole<T: Scalar> {
-    a: DistMatrix<T>,
-    b: DistMatrix<T>,
-    c: DistMatrix<T>,
-}
 
 pub fn main(arguments: &Arguments) -> u8 {
     let work = |Ranks { comm, runtime }: &Ranks, options: Options| {
@@ -70,22 +51,37 @@ pub fn main(arguments: &Arguments) -> u8 {
         let alone = alone.map_err(Failure::at_start)?;
         let op = |is_transposed| if is_transposed { Op::T } else { Op::N };
         let (op_a, op_b) = (op(arguments.transa), op(arguments.transb));
-        let measure = [measure::<f32>, measure::<f64>, measure::<Complex32>, measure::<Complex64>]
-            [arguments.dtype as usize];
-        sizes
-            .into_iter()
-            .try_for_each(|[m, n, k]| measure(comm, &alone, arguments, Case { m, n, k, op_a, op_b }))
-            .map_err(Failure::at_start)
+        let measure = |[m, n, k]: [usize; 3]| {
+            let case = Case { m, n, k, op_a, op_b, spread: arguments.spread, grade: arguments.grade };
+            match arguments.dtype {
+                Dtype::F32 => measure::<f32>(comm, &alone, arguments, case),
+                Dtype::F64 => measure::<f64>(comm, &alone, arguments, case),
+                Dtype::C64 => measure::<Complex32>(comm, &alone, arguments, case),
+                Dtype::C128 => measure::<Complex64>(comm, &alone, arguments, case),
+                Dtype::F16 => {
+                    half::measure([comm, &alone], arguments, case, ("f16", Types::F16, f16::from_f32))
+                }
+                Dtype::Bf16 => {
+                    half::measure([comm, &alone], arguments, case, ("bf16", Types::BF16, bf16::from_f32))
+                }
+            }
+        };
+        sizes.into_iter().try_for_each(measure).map_err(Failure::at_start)
     };
     launch(arguments.common.overrides().options().map(|options| (options.clone(), options)), work, |_| None)
 }
 
 /// `alone` has only this rank.
-fn measure<T: Scalar>(comm: &Comm, alone: &Comm, arguments: &Arguments, case: Case) -> Result<()> {
+fn measure<T: Scalar + Multiplicand<T>>(
+    comm: &Comm,
+    alone: &Comm,
+    arguments: &Arguments,
+    case: Case,
+) -> Result<()> {
     let (gemm, count) = (arguments.gemm::<T>(case.op_a, case.op_b), arguments.products.get());
     let memory = arguments.memory.unwrap_or(if arguments.sweep { Memory::Pinned } else { Memory::Device });
     let storage = Storage { memory, is_column_major: arguments.column_major };
-    let make_in = |storage, role| Matrix::<T>::new(comm, arguments, storage, role, case.shape(role));
+    let make_in = |storage, role| Matrix::<T>::new(comm, arguments, storage, role, case);
     let make = |role| make_in(storage, role);
     let products = Products::new(count, make)?;
     let Products { operands, results } = &products;
@@ -103,11 +99,11 @@ fn measure<T: Scalar>(comm: &Comm, alone: &Comm, arguments: &Arguments, case: Ca
     };
     let whole = |role: Role| {
         DistMatrix::from_fn(alone, &Layout::blocked(case.shape(role), Grid::new(1, 1)?)?, |i, j| {
-            element::<T>(role, case.shape(role), i, j)
+            case.element::<T>(role, i, j)
         })
     };
-    let is_needed =
-        comm.rank() == 0 && [resident, "link", "memcpy"].into_iter().any(|name| arguments.wants(name));
+    let is_needed = comm.rank() == 0
+        && [resident, "link", "memcpy", "emulated"].into_iter().any(|name| arguments.wants(name));
     let whole = RefCell::new(
         comm.agree(
             is_needed
@@ -134,9 +130,19 @@ fn measure<T: Scalar>(comm: &Comm, alone: &Comm, arguments: &Arguments, case: Ca
     let mut spare = (is_cuda && is_pinned && !storage.is_column_major && arguments.wants("cublasxt"))
         .then(|| make(Role::C))
         .transpose()?;
+    let emulates = resident == "cublas" && T::TYPE == ScalarType::F64 && arguments.wants("emulated");
+    let emulating = comm.agree(emulates.then(Cublas::emulating).transpose())?.flatten();
+    let emulate = |Whole { a, b, c }: &mut Whole<T>| match &emulating {
+        // SAFETY: the matrices are of f64.
+        Some(cublas) => unsafe { cublas.run(case, [a.tile(), b.tile()], c.tile_mut(), T::one()) },
+        None => Ok(()),
+    };
     let mut baselines: Vec<Baseline<'_>> =
         vec![(resident, Box::new(|| on_device(&|all| peers::resident(all, case))))];
 
+    if emulates {
+        baselines.push(("emulated", Box::new(|| on_device(&emulate))));
+    }
     if is_cuda {
         baselines.push(if is_pinned {
             ("link", Box::new(|| on_device(&upload)))
@@ -160,6 +166,11 @@ fn measure<T: Scalar>(comm: &Comm, alone: &Comm, arguments: &Arguments, case: Ca
     if let Some(in_library) = &in_library {
         baselines.push(("library", Box::new(|| in_library.run(comm, gemm))));
     }
+    let native = gemm.method(rankweave::Method::Native).reproducible(false);
+    let run_checked =
+        || gemm.run_checked(a.view(comm)?, b.view(comm)?, results.borrow_mut()[0].view_mut(comm)?).map(drop);
+    baselines.push(("native", Box::new(move || run(native))));
+    baselines.push(("checked", Box::new(run_checked)));
     baselines.retain(|(name, _)| arguments.wants(name));
 
     let mut ours = || run(gemm);
@@ -178,7 +189,7 @@ fn measure<T: Scalar>(comm: &Comm, alone: &Comm, arguments: &Arguments, case: Ca
     // The pipeline's results are held against one that has been checked.
     run(gemm)?;
     let mut checked = make(Role::C)?;
-    let residual = gemm.run_checked(a.view(comm)?, b.view(comm)?, checked.view_mut(comm)?)?;
+    let report = gemm.run_reported(a.view(comm)?, b.view(comm)?, checked.view_mut(comm)?, true)?;
     if count > 1 {
         comm.agree(
             results
@@ -187,6 +198,18 @@ fn measure<T: Scalar>(comm: &Comm, alone: &Comm, arguments: &Arguments, case: Ca
                 .try_for_each(|result| check_alike(comm, result.tile()?, checked.tile()?, case.k)),
         )?;
     }
+    let own_error = corner_error(comm, case, checked.tile()?, |local| checked.place(comm.rank(), local));
+    let mut errors = BTreeMap::from([("rankweave", comm.agree(own_error)?)]);
+    for (name, method) in baselines.iter_mut().filter(|(name, _)| [resident, "emulated"].contains(name)) {
+        let error = method().and_then(|()| {
+            whole
+                .borrow()
+                .as_ref()
+                .map(|whole| corner_error(comm, case, whole.c.tile(), |local| local))
+                .transpose()
+        });
+        errors.extend(comm.agree(error)?.map(|error| (*name, error)));
+    }
     let mut title = format!("{} memory", memory.name());
     if storage.is_column_major {
         title += ", column-major";
@@ -194,36 +217,7 @@ fn measure<T: Scalar>(comm: &Comm, alone: &Comm, arguments: &Arguments, case: Ca
     if count > 1 {
         title += &format!(", {count} products");
     }
-    report::<T>(comm, arguments, case, &title, (times[0], others), residual, schedule(gemm)?);
+    let results = Results { seconds: times[0], baselines: others, errors, report };
+    results.print(comm, arguments, case, (&T::TYPE.to_string(), T::TYPE.is_complex()), &title);
     Ok(())
-}
-
-fn report<T: Scalar>(
-    comm: &Comm,
-    arguments: &Arguments,
-    Case { m, n, k, op_a, op_b }: Case,
-    title: &str,
-    (seconds, baselines): (f64, BTreeMap<&str, f64>),
-    residual: f64,
-    schedule: Option<rankweave::GemmSchedule>,
-) {
-    let case = format!("gemm {} {op_a:?}{op_b:?} {m}x{n}x{k}, {title}", T::TYPE);
-    let gigaflop = if T::TYPE.is_complex() { 8e-9 } else { 2e-9 }
-        * m as f64
-        * n as f64
-        * k as f64
-        * arguments.products.get() as f64;
-    if arguments.common.json {
-        return say(json!({
-            "case": case, "seconds": seconds, "baselines": baselines, "gflops": gigaflop / seconds, "size": [m, n, k],
-            "residual": residual, "schedule": schedule, "ranks": comm.size(), "backend": comm.topology().backend(),
-            "device": comm.device().info().name,
-        }));
-    }
-    say(format_args!("\n{case}: residual {residual:.1e}"));
-    schedule.iter().for_each(|schedule| say(format_args!("  {schedule}")));
-    say(format_args!("  {:<12} {:>10} {:>10} {:>7}", "", "seconds", "GFLOP/s", "ratio"));
-    for (name, time) in [("rankweave", seconds)].into_iter().chain(baselines) {
-        say(format_args!("  {name:<12} {time:>10.6} {:>10.1} {:>7.3}", gigaflop / time, time / seconds));
-    }
 }

@@ -10,7 +10,8 @@ use rankweave::{Comm, Error, ErrorKind, Result, Scalar, ScalarType, View, ViewMu
 
 use super::super::baselines::Baseline;
 use super::super::time;
-use super::{Case, Role, Whole, element};
+use super::case::{Case, Role};
+use super::data::Whole;
 
 fn load(names: &[&str]) -> Option<&'static Library> {
     // SAFETY: these libraries run no harmful code when they are loaded. They are never unloaded.
@@ -21,7 +22,7 @@ fn load(names: &[&str]) -> Option<&'static Library> {
 }
 
 /// The cuBLAS that Rankweave has chosen and loaded. Another on the loader's path may not suit the driver.
-fn loaded_cublas() -> Option<&'static Library> {
+pub fn loaded_cublas() -> Option<&'static Library> {
     // SAFETY: nothing new is loaded.
     let find = |name| unsafe { unix::Library::open(Some(name), unix::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
     let library = ["libcublas.so.12", "libcublas.so.13", "libcublas.so"].into_iter().find_map(find)?;
@@ -30,7 +31,7 @@ fn loaded_cublas() -> Option<&'static Library> {
 
 /// # Safety
 /// `F` must be the function's type.
-unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
+pub unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
     // SAFETY: passed on to the caller.
     unsafe { library.get::<F>(name) }
         .map(|function| *function)
@@ -231,7 +232,7 @@ pub fn scalapack<'a, T: Scalar>(comm: &Comm, case: Case) -> Result<Option<Baseli
                 Vec::from_iter((0..shape[dim]).filter(|index| index / block % grid[dim] == at[dim]))
             });
             let values: Vec<T> =
-                cols.iter().flat_map(|&j| rows.iter().map(move |&i| element(role, shape, i, j))).collect();
+                cols.iter().flat_map(|&j| rows.iter().map(move |&i| case.element(role, i, j))).collect();
             let descriptor = [1, context as usize, shape[0], shape[1], block, block, 0, 0, rows.len().max(1)]
                 .map(|field| field as c_int);
             LocalArray { values, descriptor }

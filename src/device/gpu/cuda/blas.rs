@@ -10,7 +10,7 @@ use super::toolkit::{Component, Loaded};
 use crate::device::backend::LocalGemm;
 use crate::device::gpu::compiler::function;
 use crate::device::gpu::vendor::{Blas, ColumnMajor, filled};
-use crate::element::ScalarType;
+use crate::element::ElementType;
 use crate::error::{Result, error};
 
 type Handle = usize;
@@ -37,6 +37,34 @@ type Gemm = unsafe extern "C" fn(
     ldc: i64,
 ) -> Status;
 
+/// `cublasGemmEx`, which names the types.
+type MixedGemm = unsafe extern "C" fn(
+    handle: Handle,
+    op_a: c_int,
+    op_b: c_int,
+    m: i64,
+    n: i64,
+    k: i64,
+    alpha: Data,
+    a: Data,
+    type_a: c_int,
+    lda: i64,
+    b: Data,
+    type_b: c_int,
+    ldb: i64,
+    beta: Data,
+    c: Data,
+    type_c: c_int,
+    ldc: i64,
+    compute_type: c_int,
+    algorithm: c_int,
+) -> Status;
+
+/// Three values of `cublasComputeType_t`.
+const COMPUTE_32F: c_int = 68;
+const COMPUTE_32I: c_int = 72;
+const COMPUTE_32F_FAST_TF32: c_int = 77;
+const DEFAULT_ALGORITHM: c_int = -1;
 const ALLOC_FAILED: Status = 3;
 /// `CUBLAS_OP_N`, `_T` and `_C`.
 const OPERATIONS: [c_int; 3] = [0, 1, 2];
@@ -54,6 +82,20 @@ struct Api {
     dgemm: Gemm,
     cgemm: Gemm,
     zgemm: Gemm,
+    mixed_gemm: MixedGemm,
+}
+
+/// Its `cudaDataType`.
+fn data_type(element: ElementType) -> c_int {
+    match element {
+        ElementType::F32 => 0,
+        ElementType::F16 => 2,
+        ElementType::I8 => 3,
+        ElementType::C64 => 4,
+        ElementType::I32 => 10,
+        ElementType::Bf16 => 14,
+        other => unreachable!("no mixed GEMM has {other}"),
+    }
 }
 
 fn examine(library: &Library) -> Result<Version> {
@@ -84,6 +126,7 @@ fn api() -> Result<&'static Api> {
                 dgemm: function(library, "cublasDgemm_v2_64")?,
                 cgemm: function(library, "cublasCgemm_v2_64")?,
                 zgemm: function(library, "cublasZgemm_v2_64")?,
+                mixed_gemm: function(library, "cublasGemmEx_64")?,
             })
         }
     });
@@ -108,7 +151,7 @@ pub(super) fn version() -> Result<String> {
     api().map(|api| api.version.to_string())
 }
 
-/// A cuBLAS handle. It keeps the default math mode, so f32 does not use TF32.
+/// A cuBLAS handle. It keeps the default math mode, so f32 uses TF32 only where a call allows it.
 pub(super) struct Cublas {
     handle: Handle,
     api: &'static Api,
@@ -130,19 +173,54 @@ impl Cublas {
 
 impl Blas for Cublas {
     unsafe fn gemm(&self, gemm: &LocalGemm<'_>) -> Result<()> {
-        let ColumnMajor { scalar, op_a, op_b, sizes, alpha, a, b, beta, c } = &ColumnMajor::of(gemm)?;
+        let ColumnMajor { operand, result, op_a, op_b, sizes, alpha, a, b, beta, c } =
+            &ColumnMajor::of(gemm)?;
         let [op_a, op_b] = [*op_a, *op_b].map(|op| OPERATIONS[op as usize]);
         let [m, n, k] = sizes.to_array().map(|len| len as i64);
         let [alpha, beta] = [alpha, beta].map(|factor| std::ptr::from_ref::<u128>(factor) as Data);
         let [(a, lda), (b, ldb), (c, ldc)] = [a, b, c].map(|matrix| (matrix.address, matrix.lead as i64));
-        let call = match scalar {
-            ScalarType::F32 => self.api.sgemm,
-            ScalarType::F64 => self.api.dgemm,
-            ScalarType::C64 => self.api.cgemm,
-            ScalarType::C128 => self.api.zgemm,
+        let plain = match operand {
+            ElementType::F32 if !gemm.allows_tf32 => Some(self.api.sgemm),
+            ElementType::C64 if !gemm.allows_tf32 => Some(self.api.cgemm),
+            ElementType::F64 => Some(self.api.dgemm),
+            ElementType::C128 => Some(self.api.zgemm),
+            _ => None,
         };
-        // SAFETY: passed on to the caller. The factors are read before the call returns.
-        let status = unsafe { call(self.handle, op_a, op_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc) };
+        // SAFETY, for both: passed on to the caller. The factors are read before the call returns.
+        let status = if let Some(call) = plain {
+            unsafe { call(self.handle, op_a, op_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc) }
+        } else {
+            let compute = match operand {
+                ElementType::I8 => COMPUTE_32I,
+                ElementType::F16 | ElementType::Bf16 => COMPUTE_32F,
+                _ => COMPUTE_32F_FAST_TF32,
+            };
+            let (call, handle, from, to) =
+                (self.api.mixed_gemm, self.handle, data_type(*operand), data_type(*result));
+            unsafe {
+                call(
+                    handle,
+                    op_a,
+                    op_b,
+                    m,
+                    n,
+                    k,
+                    alpha,
+                    a,
+                    from,
+                    lda,
+                    b,
+                    from,
+                    ldb,
+                    beta,
+                    c,
+                    to,
+                    ldc,
+                    compute,
+                    DEFAULT_ALGORITHM,
+                )
+            }
+        };
         self.api.check("cuBLAS GEMM", status)
     }
 }

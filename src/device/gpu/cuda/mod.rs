@@ -106,6 +106,16 @@ impl Context for Primary {
         filled(|free| unsafe { cu!(cuMemGetInfo_v2(free, &mut 0)) })
     }
 
+    fn processors(&self) -> Result<usize> {
+        attribute(self.device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+            .map(|count| count as usize)
+    }
+
+    unsafe fn allow_shared_memory(&self, function: usize, bytes: u32) -> Result<()> {
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        unsafe { cu!(cuFuncSetAttribute(function as _, limit, bytes as i32)) }
+    }
+
     fn can_reach(&self, peer: usize) -> Result<bool> {
         filled(|can| unsafe { cu!(cuDeviceCanAccessPeer(can, self.device, device(peer)?)) })
             .map(|can| can != 0)

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use crate::device::backend::LocalGemm;
 use crate::device::gpu::compiler::function;
 use crate::device::gpu::vendor::{Blas, ColumnMajor, filled, written};
-use crate::element::ScalarType;
+use crate::element::ElementType;
 use crate::error::{Result, error};
 
 type Handle = usize;
@@ -33,6 +33,34 @@ type Gemm = unsafe extern "C" fn(
     i32,
 ) -> Status;
 
+/// `rocblas_gemm_ex`, which names the types, and writes D = alpha op(A) op(B) + beta C.
+type MixedGemm = unsafe extern "C" fn(
+    handle: Handle,
+    op_a: c_int,
+    op_b: c_int,
+    m: i32,
+    n: i32,
+    k: i32,
+    alpha: Data,
+    a: Data,
+    type_a: c_int,
+    lda: i32,
+    b: Data,
+    type_b: c_int,
+    ldb: i32,
+    beta: Data,
+    c: Data,
+    type_c: c_int,
+    ldc: i32,
+    d: Data,
+    type_d: c_int,
+    ldd: i32,
+    compute_type: c_int,
+    algorithm: c_int,
+    solution: i32,
+    flags: u32,
+) -> Status;
+
 const MEMORY_ERROR: Status = 5;
 /// `rocblas_operation_none`, `_transpose` and `_conjugate_transpose`.
 const OPERATIONS: [c_int; 3] = [111, 112, 113];
@@ -46,6 +74,19 @@ struct Api {
     dgemm: Gemm,
     cgemm: Gemm,
     zgemm: Gemm,
+    mixed_gemm: MixedGemm,
+}
+
+/// Its `rocblas_datatype`.
+fn data_type(element: ElementType) -> c_int {
+    match element {
+        ElementType::F16 => 150,
+        ElementType::F32 => 151,
+        ElementType::I8 => 160,
+        ElementType::I32 => 162,
+        ElementType::Bf16 => 168,
+        other => unreachable!("no mixed GEMM has {other}"),
+    }
 }
 
 fn api() -> Result<&'static Api> {
@@ -71,6 +112,7 @@ fn api() -> Result<&'static Api> {
                 dgemm: gemm('d')?,
                 cgemm: gemm('c')?,
                 zgemm: gemm('z')?,
+                mixed_gemm: function(library, "rocblas_gemm_ex")?,
             })
         }
     });
@@ -112,24 +154,38 @@ impl Rocblas {
 
 impl Blas for Rocblas {
     unsafe fn gemm(&self, gemm: &LocalGemm<'_>) -> Result<()> {
-        let ColumnMajor { scalar, op_a, op_b, sizes, alpha, a, b, beta, c } = &ColumnMajor::of(gemm)?;
+        let ColumnMajor { operand, result, op_a, op_b, sizes, alpha, a, b, beta, c } =
+            &ColumnMajor::of(gemm)?;
         let int = |len: usize| {
             i32::try_from(len)
                 .map_err(|_| error!(Invalid, "rocBLAS takes no tile with a side of {len} elements"))
         };
         let [op_a, op_b] = [*op_a, *op_b].map(|op| OPERATIONS[op as usize]);
         let [alpha, beta] = [alpha, beta].map(|factor| std::ptr::from_ref::<u128>(factor) as Data);
-        let call = match scalar {
-            ScalarType::F32 => self.api.sgemm,
-            ScalarType::F64 => self.api.dgemm,
-            ScalarType::C64 => self.api.cgemm,
-            ScalarType::C128 => self.api.zgemm,
+        let plain = match operand {
+            ElementType::F32 => Some(self.api.sgemm),
+            ElementType::F64 => Some(self.api.dgemm),
+            ElementType::C64 => Some(self.api.cgemm),
+            ElementType::C128 => Some(self.api.zgemm),
+            _ => None,
         };
         let (m, n, k) = (int(sizes.m)?, int(sizes.n)?, int(sizes.k)?);
         let (lda, ldb, ldc) = (int(a.lead)?, int(b.lead)?, int(c.lead)?);
         let (a, b, c) = (a.address, b.address, c.address);
-        // SAFETY: passed on to the caller. The factors are read before the call returns.
-        let status = unsafe { call(self.handle, op_a, op_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc) };
+        // SAFETY, for both: passed on to the caller. The factors are read before the call returns.
+        let status = if let Some(call) = plain {
+            unsafe { call(self.handle, op_a, op_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc) }
+        } else {
+            let (call, handle, from, to) =
+                (self.api.mixed_gemm, self.handle, data_type(*operand), data_type(*result));
+            // The zeros ask for the standard algorithm, with no flags.
+            unsafe {
+                call(
+                    handle, op_a, op_b, m, n, k, alpha, a, from, lda, b, from, ldb, beta, c, to, ldc, c, to,
+                    ldc, to, 0, 0, 0,
+                )
+            }
+        };
         check("rocBLAS GEMM", status)
     }
 }
