@@ -81,8 +81,10 @@ extern "C" __global__ void copy_pieces(const Piece* pieces) { copy_own_piece(pie
 // The host then tells its peers, whose GPUs and network cards read the copies. So each block releases its
 // writes to the last, on this GPU, and the last releases them to the whole system. CUDA's memory model makes
 // that transitive, and a system fence in every block would cost a microsecond more.
-extern "C" __global__ void copy_pieces_and_tell(const Piece* pieces, unsigned* finished, volatile u64* flag, u64 launch) {
-    copy_own_piece(pieces);
+extern "C" __global__ void copy_pieces_and_tell(const Piece* pieces, unsigned* finished, volatile u64* flag, u64 launch,
+                                                u64 table_is_on_host) {
+    if (table_is_on_host) copy_own_piece(pieces);
+    else copy_piece(pieces[blockIdx.x]);
     __syncthreads();
     if (threadIdx.x == 0) {
         __threadfence();
@@ -91,6 +93,22 @@ extern "C" __global__ void copy_pieces_and_tell(const Piece* pieces, unsigned* f
             *flag = launch;
         }
     }
+}
+
+struct GuardedCopy {
+    // In device memory.
+    const Piece* pieces;
+    u64 count;
+    // In host memory.
+    const volatile u64* guard;
+};
+
+// Copies the pieces, unless the guard is set. Each block crosses the bus for it, so each takes several pieces.
+extern "C" __global__ void guarded_copy(GuardedCopy call) {
+    __shared__ u64 guard;
+    if (threadIdx.x == 0) guard = *call.guard;
+    __syncthreads();
+    for (u64 i = blockIdx.x; guard == 0 && i < call.count; i += gridDim.x) copy_piece(call.pieces[i]);
 }
 
 template <typename Word>

@@ -1,47 +1,6 @@
-// Combines runs of numbers element by element, from left to right: the arithmetic of a reduction.
+// Combines runs of numbers element by element, from left to right: the arithmetic of a reduction. It follows numbers.cu.
 
 typedef unsigned long long u64;
-
-// A kind of number has the type that it is stored as, and the one that it is computed in. Integers are
-// added and multiplied as `Wrapping`, in which they overflow without harm.
-template <typename S, typename W>
-struct Plain {
-    typedef S Stored;
-    typedef W Wrapping;
-    static __device__ S load(S value) { return value; }
-    static __device__ S store(W value) { return (S)value; }
-};
-
-struct Half {
-    typedef unsigned short Stored;
-    typedef float Wrapping;
-#ifdef __HIP__
-    static __device__ float load(Stored bits) { return __builtin_bit_cast(_Float16, bits); }
-    static __device__ Stored store(float value) { return __builtin_bit_cast(Stored, (_Float16)value); }
-#else
-    static __device__ float load(Stored bits) {
-        float value;
-        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-        return value;
-    }
-    static __device__ Stored store(float value) {
-        Stored bits;
-        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-        return bits;
-    }
-#endif
-};
-
-struct Brain {
-    typedef unsigned short Stored;
-    typedef float Wrapping;
-    static __device__ float load(Stored bits) { return __uint_as_float((unsigned)bits << 16); }
-    // Rounds to nearest, ties to even.
-    static __device__ Stored store(float value) {
-        const unsigned bits = __float_as_uint(value);
-        return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    }
-};
 
 // `reduction` counts the variants of the host's `Reduction`.
 template <typename Number>
@@ -93,8 +52,8 @@ __device__ void fold_as(Stretch stretch, const u64* terms, u64 reduction) {
 
 // One block for each stretch, which has no more terms than the block has threads. `operand` is a
 // discriminant of the host's `ElementType`.
-extern "C" __global__ void fold(const u64* table, u64 operand, u64 reduction) {
-    // The table is in host memory, so each word of it crosses the bus once.
+__device__ void fold_table(const u64* table, u64 operand, u64 reduction) {
+    // The table may be in host memory, so each word of it crosses the bus once.
     __shared__ Stretch stretch;
     __shared__ u64 terms[256];
     const u64 words = sizeof(Stretch) / sizeof(u64);
@@ -115,3 +74,12 @@ extern "C" __global__ void fold(const u64* table, u64 operand, u64 reduction) {
     else if (operand == 10) fold_as<Half>(stretch, terms, reduction);
     else fold_as<Brain>(stretch, terms, reduction);
 }
+
+extern "C" __global__ void fold(const u64* table, u64 operand, u64 reduction) { fold_table(table, operand, reduction); }
+
+struct BoundFold {
+    const u64* table;
+    u64 operand, reduction;
+};
+
+extern "C" __global__ void bound_fold(BoundFold call) { fold_table(call.table, call.operand, call.reduction); }

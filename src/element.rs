@@ -306,6 +306,13 @@ pub enum Reduction {
 /// Each step of a reduction rounds to the type.
 pub trait Reducible: Element + sealed::Reducible {}
 
+/// The type of expert numbers and destinations in device memory: `i32` or `i64`.
+pub trait Index: Reducible {}
+
+impl Index for i32 {}
+
+impl Index for i64 {}
+
 /// A reduction operator with the type that it is applied to, like an `MPI_Op` with an `MPI_Datatype`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Fold {

@@ -48,18 +48,18 @@ mod progress;
 mod transport;
 
 pub use array::{DistMatrix, DistView, DistViewMut};
-pub use collective::{Exchange, Parts, Received, Routed, Trail};
+pub use collective::{Exchange, ExpertLayer, Parts, Received, Routed, Trail};
 pub use comm::{Comm, LibraryInfo, Options, RankInfo, Runtime, Topology};
 pub use device::{
     Argument, Backend, Device, DeviceBuffer, DeviceInfo, Devices, Distribution, Distributor, Event, Executor,
     HostBuffer, Kernel, Launch, MultiBuffer, Partition, Queue, Readable, Stream, Transit, View, ViewMut,
     Writable,
 };
-pub use element::{Element, Op, Reducible, Reduction, Scalar, ScalarType};
+pub use element::{Element, Index, Op, Reducible, Reduction, Scalar, ScalarType};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{
-    Buffers, Connection, Custom, Flight, Group, Pending, PreparedGroup, Registration, RemoteMemory, Status,
-    thread_group,
+    Buffers, Chain, Chained, ChainedGroup, Connection, CpuAccess, Custom, Flight, Graph, Group, Pending,
+    PreparedGroup, Registration, RemoteMemory, Status, Weighted, thread_group,
 };
 pub use io::Hdf5;
 pub use job::{Forecast, Job, Overrides, Run, StepForecast, StepReport};
@@ -77,9 +77,14 @@ pub use {half, mpi, ndarray, num_complex};
 pub mod testing {
     pub use crate::device::{ForeignBuffer, ForeignKind};
     pub use crate::transport::cached_mappings;
+
+    /// Keeps the library's other threads from calling MPI, until the result is dropped.
+    pub fn lock_mpi() -> impl Sized {
+        crate::transport::Library::lock()
+    }
 }
 
 /// Compiles the manual's examples.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/plans.md"), include_str!("../docs/gemm.md"), include_str!("../docs/int8.md"), include_str!("../docs/embedding.md"), include_str!("../docs/multi-device.md"))]
+#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/streams.md"), include_str!("../docs/plans.md"), include_str!("../docs/gemm.md"), include_str!("../docs/int8.md"), include_str!("../docs/embedding.md"), include_str!("../docs/multi-device.md"))]
 struct Manual;

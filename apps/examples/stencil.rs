@@ -35,7 +35,7 @@ fn step(comm: &Comm, heat: &Array2<f64>, next: &mut Array2<f64>) -> Result<()> {
             for col in 1..LAST {
                 next[[row, col]] = diffuse(heat, [row, col], heat[[row, col - 1]], heat[[row, col + 1]]);
             }
-            // There is no progress thread: transfers advance during calls like this one.
+            // Transfers advance only during calls like this one.
             if row % 64 == 0 {
                 flight.test();
             }

@@ -4,13 +4,14 @@ use super::all_to_allv::{CALL, cut, set_up, set_up_in_place};
 use super::all_to_allv_setup::Side;
 use super::bound_schedule::BoundSchedule;
 use super::broadcast::{ALL_GATHER, set_up_all_gather, set_up_barrier, set_up_broadcast};
+use super::counted::CountedCall;
 use super::parts::Parts;
 use super::planned::PlanCall;
 use super::reduce::Combine;
 use super::send_recv::SendRecv;
 use super::sizes::Moves;
 use crate::comm::Comm;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::memory::Region;
 use crate::plan::Plan;
 use crate::transport::Key;
@@ -49,6 +50,8 @@ pub(crate) enum Call<'a> {
         send: Option<Region<'a>>,
         recv: Region<'a>,
     },
+    /// Only a prepared group can have it.
+    Counted(CountedCall<'a>),
 }
 
 impl<'a> Call<'a> {
@@ -75,6 +78,13 @@ impl<'a> Call<'a> {
                 combine.set_up_scatter(comm, key, buffers, &parts, moves).await
             }
             Self::Plan { call, send, recv } => call.set_up(comm, key, send, recv).await,
+            Self::Counted(_) => {
+                let refusal = error!(
+                    Invalid,
+                    "a call whose sizes are in device memory runs only in a group that has been prepared"
+                );
+                comm.confirm(key, "a call with sizes on the device", Err(refusal)).await
+            }
         }
     }
 

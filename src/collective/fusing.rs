@@ -1,4 +1,5 @@
-//! Turns a group's messages and collective calls into one [`FusedSchedule`].
+//! Turns a group's messages and collective calls into one [`FusedSchedule`], and into the [`QueuedRuns`] that do the
+//! same on a stream.
 //!
 //! Phase n of every collective call joins phase n of the others, and the messages join phase 0. So each phase takes one
 //! launch and one small message for each peer, however many operations the group has.
@@ -7,19 +8,24 @@
 //! agree, they use a [`neighbour_vote`].
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, RandomState};
 
 use serde::{Deserialize, Serialize};
 
 use super::bound_schedule::{BoundSchedule, Phase};
+use super::counted::CountedCall;
 use super::fused::{FusedSchedule, Stage};
 use super::local_work::LocalWork;
 use super::pieces::transfers;
+use super::queued_runs::{Bound, QueuedRuns};
+use super::queuing::Queuing;
 use crate::comm::{Comm, Edge, neighbour_vote};
 use crate::device::{Allocation, Device};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::memory::{Copies, Region, Space};
 use crate::transport::{
-    Built, Direction, Key, Message, Mode, PeerInfo, PersistentBuilder, Route, Tag, Unmappable,
+    Built, Direction, Introduction, Key, Message, Mode, PeerInfo, PersistentBuilder, ProgramBuilder, Route,
+    Runs, Tag, Unmappable,
 };
 
 /// Is told the bytes that a message moves.
@@ -56,9 +62,31 @@ struct Team {
 /// How preparing has gone, on one rank or on all.
 #[derive(Serialize, Deserialize)]
 struct Outcome {
-    /// That of the process with the lowest number that has one.
-    failure: Option<(u64, Error)>,
+    failure: Objection,
     can_cancel: bool,
+    /// Why no stream can run the group, and why none can while the program goes on.
+    not_on_streams: Objection,
+    no_thread: Objection,
+    has_counted_calls: bool,
+    /// The least of all ranks' random numbers.
+    group_id: u64,
+}
+
+/// That of the process with the lowest number that has one, with that number.
+type Objection = Option<(u64, Error)>;
+
+impl Outcome {
+    fn merge(&mut self, other: Self) {
+        let first = |own: &mut Objection, other| {
+            *own = own.take().into_iter().chain(other).min_by_key(|(process, _)| *process)
+        };
+        first(&mut self.failure, other.failure);
+        first(&mut self.not_on_streams, other.not_on_streams);
+        first(&mut self.no_thread, other.no_thread);
+        self.can_cancel &= other.can_cancel;
+        self.has_counted_calls |= other.has_counted_calls;
+        self.group_id = self.group_id.min(other.group_id);
+    }
 }
 
 /// The fields drop in this order: the work before its memory.
@@ -68,6 +96,7 @@ pub(crate) struct Fusing<'a> {
     engines: BTreeMap<u128, OnEngine<'a>>,
     /// What comes before each phase.
     work: Vec<Vec<(LocalWork<'a>, Device)>>,
+    queuing: Queuing<'a>,
     memory: Vec<Allocation>,
     failure: Option<Error>,
     has_uncancellable: bool,
@@ -86,7 +115,12 @@ impl<'a> OnEngine<'a> {
     }
 
     fn edge(&self, peer: usize, context: u64) -> Edge<'_> {
-        Edge { engine: self.comm.engine(), peer, key: Key { context, tag: Tag::Preparing } }
+        Edge {
+            engine: self.comm.engine(),
+            peer,
+            key: Key { context, tag: Tag::Preparing },
+            task: "prepare a group",
+        }
     }
 
     fn edges(&self) -> impl Iterator<Item = Edge<'_>> {
@@ -124,8 +158,8 @@ impl<'a> OnEngine<'a> {
         };
 
         let in_team = team.iter().filter(|&&rank| rank != me && (rank == team[0] || me == team[0]));
-        let strangers = in_team.filter(|rank| !self.peers.contains_key(rank));
-        let edges = Vec::from_iter(self.edges().chain(strangers.map(|&rank| self.edge(rank, context))));
+        in_team.for_each(|&rank| _ = self.peers.entry(rank).or_insert(context));
+        let edges = Vec::from_iter(self.edges());
         let mut own_infos = Vec::from_iter(builders.iter().flatten().map(PersistentBuilder::peer_infos));
         for edge in &edges {
             let for_peer = Vec::from_iter(own_infos.iter_mut().map(|infos| infos.remove(&edge.peer)));
@@ -160,6 +194,20 @@ impl<'a> OnEngine<'a> {
                 .collect()
         }))
     }
+
+    /// Exchanges what the ranks' streams need to know of each other, once all have prepared the group.
+    fn introduce(&self, builder: ProgramBuilder<'a>, group_id: u64) -> Result<Bound<'a>> {
+        let (own, edge) = (builder.introductions(), |peer: usize| self.edge(peer, self.peers[&peer]));
+        own.iter().try_for_each(|(&peer, introduction)| edge(peer).send(introduction))?;
+        let theirs = own.keys().map(|&peer| Ok((peer, edge(peer).receive::<Introduction>()?)));
+        let program = builder.finish(theirs.collect::<Result<_>>()?, group_id);
+        let mut program = self.comm.or_poison(program)?;
+        // The first enqueuing is then as quick as any. If it fails, that one tries again.
+        if program.is_local() && !self.comm.device().is_cpu() {
+            program.lower().unwrap_or_else(|why| log::debug!("{why}"));
+        }
+        Ok(Bound { program, comm: self.comm.clone(), group_id })
+    }
 }
 
 /// The entry at `index`, for which the list grows if need be.
@@ -181,6 +229,7 @@ impl<'a> Fusing<'a> {
 
     fn add_work(&mut self, comm: &Comm, phase: usize, work: LocalWork<'a>) {
         if !work.is_empty() {
+            self.queuing.add_work(phase, &work);
             grown(&mut self.work, phase).push((work, comm.device().clone()));
         }
     }
@@ -202,6 +251,11 @@ impl<'a> Fusing<'a> {
     /// Says that the group has an operation of its own beside the schedule, which all ranks must finish in each run.
     pub fn forbid_cancelling(&mut self) {
         self.has_uncancellable = true;
+    }
+
+    /// Says that the group has an operation that only the host can start.
+    pub fn forbid_enqueuing(&mut self, why: Error) {
+        self.queuing.refusal.get_or_insert(why);
     }
 
     /// Has all ranks of `comm` take part in the vote, by joining them in a binary tree. All of them must call it.
@@ -243,25 +297,65 @@ impl<'a> Fusing<'a> {
         Ok(())
     }
 
-    /// Adds a collective call, which all ranks of `comm` must do.
-    pub fn add_schedule(
-        &mut self,
-        comm: &Comm,
-        BoundSchedule { phases, after, key, memory }: BoundSchedule<'a>,
-    ) {
-        self.memory.extend(memory);
-        self.add_work(comm, phases.len(), after);
-        for (phase, Phase { before, pieces, .. }) in phases.into_iter().enumerate() {
-            self.add_work(comm, phase, before);
-            let on_engine = self.on_engine(comm);
-            for transfer in transfers(comm, key, &pieces.send, &pieces.recv) {
-                on_engine.add(phase, transfer.into());
+    fn add_phases(&mut self, comm: &Comm, schedule: &BoundSchedule<'a>, runs: Runs) {
+        let on_engine = self.on_engine(comm);
+        for (phase, Phase { pieces, .. }) in schedule.phases.iter().enumerate() {
+            for transfer in transfers(comm, schedule.key, &pieces.send, &pieces.recv) {
+                on_engine.add(phase, Message { runs, ..transfer.into() });
             }
         }
     }
 
+    fn add_all_peers(&mut self, comm: &Comm) {
+        let (on_engine, (_, context)) = (self.on_engine(comm), comm.identity());
+        (0..comm.size()).for_each(|rank| on_engine.add_peer(comm.member(rank), context));
+    }
+
+    /// Adds a collective call. All ranks of `comm` must call it, as they must the next three.
+    pub fn add_schedule(&mut self, comm: &Comm, schedule: BoundSchedule<'a>) {
+        self.add_phases(comm, &schedule, Runs::All);
+        let BoundSchedule { phases, after, memory, .. } = schedule;
+        self.memory.extend(memory);
+        let all_work = phases.into_iter().map(|phase| phase.before).chain([after]);
+        all_work.enumerate().for_each(|(phase, work)| self.add_work(comm, phase, work));
+    }
+
+    /// Adds a barrier among ranks that IPC joins. Its messages are of host memory, which streams do without.
+    pub fn add_barrier(&mut self, comm: &Comm, schedule: BoundSchedule<'a>) {
+        self.add_phases(comm, &schedule, Runs::FromHost);
+        self.memory.extend(schedule.memory);
+        self.add_all_peers(comm);
+        self.queuing.add_barrier(comm);
+    }
+
+    /// Adds a collective call for streams alone. The schedule must outlive the result of [`finish`](Self::finish).
+    pub fn add_for_streams(&mut self, comm: &Comm, schedule: &BoundSchedule<'a>) {
+        self.add_phases(comm, schedule, Runs::OnStreams);
+        let all_work = schedule.phases.iter().map(|phase| &phase.before).chain([&schedule.after]);
+        all_work.enumerate().for_each(|(phase, work)| self.queuing.add_work(phase, work));
+    }
+
+    pub fn add_counted(&mut self, comm: &Comm, call: CountedCall<'a>) -> Result<()> {
+        self.add_all_peers(comm);
+        self.queuing.add_counted(comm, call)
+    }
+
+    /// This rank's script for streams, and why it needs a progress thread that it cannot have.
+    fn script(&mut self) -> Result<Option<(ProgramBuilder<'a>, Option<Error>)>> {
+        self.queuing.refusal.take().map_or(Ok(()), Err)?;
+        let Some(OnEngine { comm, .. }) = self.engines.values().next() else { return Ok(None) };
+        ensure!(self.engines.len() == 1, "its communicators are not all split from one");
+        let (builder, uses_mpi) = self.queuing.finish(comm)?;
+        let because = format!(
+            "rank {} has host memory for a peer, or a peer that only MPI reaches",
+            comm.engine().setup().rank
+        );
+        let no_thread = comm.engine().allows_progress_thread().err().filter(|_| uses_mpi);
+        Ok(Some((builder, no_thread.map(|why| why.within(because)))))
+    }
+
     /// Prepares it all with the peers. A failure on one rank is the same error on all that are connected to it.
-    pub fn finish(mut self) -> Result<FusedSchedule<'a>> {
+    pub fn finish(mut self) -> Result<(FusedSchedule<'a>, QueuedRuns<'a>)> {
         let mut stages =
             Vec::from_iter(self.work.drain(..).map(|work| Stage { work, exchanges: Vec::new() }));
         let mut has_failed = self.failure.is_some();
@@ -271,32 +365,53 @@ impl<'a> Fusing<'a> {
                 (has_failed, self.failure) = (true, self.failure.take().or(cause));
                 Vec::new()
             });
-            for (phase, Built { prepared, lens }) in phases.into_iter().enumerate() {
+            for (phase, Built { prepared, queued, lens }) in phases.into_iter().enumerate() {
                 on_engine.on_matched.drain(..).for_each(|(position, tell)| tell(lens[position]));
                 grown(&mut stages, phase).exchanges.push(prepared);
+                self.queuing.phases.push(queued);
             }
         }
 
+        let script = if has_failed { Ok(None) } else { self.script() };
         let edges = Vec::from_iter(self.engines.values().flat_map(OnEngine::edges));
         let process = self.engines.values().next().map_or(0, OnEngine::process_number);
+        let objection = |why: Option<&Error>| why.map(|why| (process, why.clone()));
         let own = Outcome {
-            failure: self.failure.take().map(|failure| (process, failure)),
+            failure: objection(self.failure.as_ref()),
             can_cancel: !self.has_uncancellable,
+            not_on_streams: objection(script.as_ref().err()),
+            no_thread: objection(script.iter().flatten().find_map(|(_, no_thread)| no_thread.as_ref())),
+            has_counted_calls: !self.queuing.faults.is_empty(),
+            group_id: RandomState::new().hash_one(process),
         };
-        let Outcome { failure, can_cancel } = neighbour_vote(&edges, process, own, |all, other| {
-            all.failure =
-                all.failure.take().into_iter().chain(other.failure).min_by_key(|(process, _)| *process);
-            all.can_cancel &= other.can_cancel;
-        })?;
-        match failure {
-            Some((_, failure)) => Err(failure),
-            None if has_failed => {
-                Err(error!(Internal, "a peer could not prepare its group, and has not said why"))
+        let all = neighbour_vote(&edges, process, own, Outcome::merge)?;
+        match (all.failure, &all.not_on_streams) {
+            (Some((_, failure)), _) => return Err(failure),
+            _ if has_failed => {
+                return Err(error!(Internal, "a peer could not prepare its group, and has not said why"));
             }
-            None => {
-                let comms = self.engines.into_values().map(|on_engine| on_engine.comm).collect();
-                Ok(FusedSchedule::new(stages, self.memory, comms, can_cancel))
+            (_, Some((_, why))) if all.has_counted_calls => {
+                return Err(why
+                    .clone()
+                    .within("a group with sizes on the device runs on a stream, and this one cannot"));
             }
+            _ => {}
         }
+
+        let mut queued = QueuedRuns::default();
+        let can_run = all.not_on_streams.is_none() && (all.no_thread.is_none() || all.has_counted_calls);
+        if let (true, Ok(Some((builder, _))), Some(on_engine)) =
+            (can_run, script, self.engines.values().next())
+        {
+            queued.bound = Some(on_engine.introduce(builder, all.group_id)?);
+            queued.own_stream = on_engine.comm.or_poison(
+                all.has_counted_calls.then(|| on_engine.comm.device().urgent_stream()).transpose(),
+            )?;
+        }
+        queued.refusal =
+            all.not_on_streams.or(all.no_thread).map(|(_, why)| why.within("the group cannot be enqueued"));
+        queued.faults = self.queuing.faults;
+        let comms = self.engines.into_values().map(|on_engine| on_engine.comm).collect();
+        Ok((FusedSchedule::new(stages, self.memory, comms, all.can_cancel), queued))
     }
 }

@@ -6,6 +6,7 @@ use crate::element::Fold;
 use crate::error::Result;
 use crate::memory::Copies;
 use crate::progress;
+use crate::transport::Action;
 
 /// Up to this many bytes of host memory, handing the work to another thread costs more than doing it.
 const MOST_BYTES_AT_ONCE: usize = 256 << 10;
@@ -48,6 +49,14 @@ impl<'a> LocalWork<'a> {
         self.uses_device |= later.uses_device;
         self.bytes += later.bytes;
         self.batches.extend(later.batches);
+    }
+
+    /// The same work, for a stream.
+    pub fn actions(&self) -> impl Iterator<Item = Action<'a>> {
+        self.batches.iter().map(|batch| match batch {
+            Batch::Copies(copies) => Action::Copy(copies.clone()),
+            Batch::Sums(sums, fold) => Action::Fold(sums.clone(), *fold),
+        })
     }
 
     pub fn is_empty(&self) -> bool {

@@ -1,13 +1,18 @@
 //! all_to_allv by destination: each row names the rank that it goes to.
 
+use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use super::all_to_allv::{Delivery, deliver};
 use super::all_to_allv_setup::Side;
+use super::counted::{Numbers, SortedRows};
 use super::parts::Parts;
 use crate::comm::Comm;
 use crate::device::{Allocation, Device, DeviceBuffer, Gather, View};
-use crate::element::Element;
+use crate::element::{Element, Index};
 use crate::error::{Result, counted, ensure, error};
 use crate::memory::{Geometry, Region, Space};
 use crate::plan::Plan;
@@ -31,8 +36,35 @@ pub struct Routed<T: Element> {
 pub struct Trail {
     pub(crate) sent: Parts,
     pub(crate) received: Parts,
-    /// The permutation in which this rank's rows were sent, or `None` if they were sorted by destination already.
-    order: Option<Vec<u64>>,
+    sorting: Sorting,
+}
+
+/// How a rank's rows were sorted by destination.
+#[derive(Clone)]
+enum Sorting {
+    /// They were in order already.
+    None,
+    /// The row in each place.
+    OnHost(Vec<u64>),
+    /// The place of each row, as `u64`. Nothing writes it.
+    OnDevice(Arc<AssertUnwindSafe<Allocation>>),
+}
+
+impl fmt::Debug for Sorting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::None => f.write_str("None"),
+            Self::OnHost(order) => order.fmt(f),
+            Self::OnDevice(_) => f.write_str("OnDevice"),
+        }
+    }
+}
+
+/// A rank for each row.
+#[derive(Clone, Copy)]
+pub(crate) enum Destinations<'a> {
+    OnHost(&'a [usize]),
+    OnDevice(Numbers<'a>),
 }
 
 /// The untyped result of [`route_rows`].
@@ -73,12 +105,15 @@ pub(super) fn sort(destinations: &[usize], ranks: usize) -> Result<(Parts, Optio
     Ok((parts, Some(order)))
 }
 
-/// Copies `rows`, in the given order, to new device memory.
-fn reorder(device: &Device, rows: Region<'_>, order: &[u64]) -> Result<Allocation> {
+fn upload(device: &Device, order: &[u64]) -> Result<Allocation> {
+    Allocation::copy_of(device, Region::of(bytemuck::cast_slice(order)))
+}
+
+/// Copies `rows` to new device memory, in the order that a list of `u64` gives.
+fn reorder(device: &Device, rows: Region<'_>, order: &Allocation) -> Result<Allocation> {
     device.check_owns(rows)?;
     let Geometry { rows: count, width, .. } = rows.geometry();
-    let (order, sorted) =
-        (DeviceBuffer::from_slice(device, order)?, Allocation::new(device, Space::Device, rows.len())?);
+    let sorted = Allocation::new(device, Space::Device, rows.len())?;
     let uploaded =
         (!rows.on_device() && !device.is_cpu()).then(|| Allocation::copy_of(device, rows)).transpose()?;
     let from = uploaded.as_ref().map_or(rows, |copy| copy.region().shaped(count, width));
@@ -87,7 +122,7 @@ fn reorder(device: &Device, rows: Region<'_>, order: &[u64]) -> Result<Allocatio
         queue.gather(&Gather {
             from,
             to,
-            rows: Some(order.view().region()),
+            rows: Some(order.region()),
             cols: None,
             size: 1,
             is_transposing: false,
@@ -102,27 +137,38 @@ pub(crate) async fn route_rows(
     key: Key,
     plan: Option<&Plan>,
     rows: Region<'_>,
-    destinations: &[usize],
+    destinations: Destinations<'_>,
 ) -> Result<RoutedBytes> {
     let Geometry { rows: count, width, .. } = rows.geometry();
     let packed = (|| {
-        ensure!(
-            count == destinations.len(),
-            "there are {} for {}",
-            counted(destinations.len(), "destination"),
-            counted(count, "row")
-        );
-        let (parts, order) = sort(destinations, comm.size())?;
+        let given = match destinations {
+            Destinations::OnHost(ranks) => ranks.len(),
+            Destinations::OnDevice(ranks) => ranks.len(),
+        };
+        ensure!(count == given, "there are {} for {}", counted(given, "destination"), counted(count, "row"));
+        let (parts, order, sorting) = match destinations {
+            Destinations::OnHost(ranks) => match sort(ranks, comm.size())? {
+                (parts, Some(order)) => (parts, Some(upload(comm.device(), &order)?), Sorting::OnHost(order)),
+                (parts, None) => (parts, None, Sorting::None),
+            },
+            Destinations::OnDevice(ranks) => {
+                let SortedRows { counts, places, order } =
+                    SortedRows::new(comm.device(), ranks, comm.size())?;
+                let parts =
+                    Parts::packed(counts.into_iter().enumerate().filter(|&(_, count)| count > 0)).of_rows();
+                (parts, Some(order), Sorting::OnDevice(AssertUnwindSafe(places).into()))
+            }
+        };
         let sorted = order.as_ref().map(|order| reorder(comm.device(), rows, order)).transpose()?;
-        Ok((parts, order, sorted))
+        Ok((parts, sorting, sorted))
     })();
     let outgoing = packed.as_ref().map_err(Clone::clone).map(|(parts, _, sorted)| {
         Side::of::<u8>(sorted.as_ref().map_or(rows, |sorted| sorted.region().shaped(count, width)), parts)
     });
     let Delivery { data, from, plan } = deliver(comm, key, plan, outgoing).await?;
-    packed.map(|(sent, order, _)| RoutedBytes {
+    packed.map(|(sent, sorting, _)| RoutedBytes {
         rows: data,
-        trail: Trail { sent, received: from, order },
+        trail: Trail { sent, received: from, sorting },
         plan,
     })
 }
@@ -136,10 +182,19 @@ pub(crate) async fn route_back(comm: &Comm, key: Key, trail: &Trail, rows: Regio
     let Delivery { data: arrived, from, .. } = deliver(comm, key, None, send).await?;
     let unsorted = (|| {
         ensure!(from == trail.sent, "the ranks' trails are not from the same call");
-        let Some(order) = &trail.order else { return Ok(arrived) };
-        let mut places = vec![0; order.len()];
-        order.iter().enumerate().for_each(|(place, &row)| places[row as usize] = place as u64);
-        reorder(comm.device(), arrived.region().shaped(order.len(), width), &places)
+        let unsort =
+            |places| reorder(comm.device(), arrived.region().shaped(trail.sent.total(), width), places);
+        match &trail.sorting {
+            Sorting::None => Ok(arrived),
+            Sorting::OnHost(order) => {
+                let mut places = vec![0; order.len()];
+                order.iter().enumerate().for_each(|(place, &row)| places[row as usize] = place as u64);
+                unsort(&upload(comm.device(), &places)?)
+            }
+            Sorting::OnDevice(places) => {
+                comm.device().check_owns(places.region()).and_then(|()| unsort(places))
+            }
+        }
     })();
     comm.confirm(key, "route_back", unsorted).await
 }
@@ -152,8 +207,21 @@ impl Comm {
         rows: impl Into<View<'a, T>>,
         destinations: &[usize],
     ) -> Result<Routed<T>> {
-        let routing = route_rows(self, self.next_key(), None, rows.into().region(), destinations);
+        let routing =
+            route_rows(self, self.next_key(), None, rows.into().region(), Destinations::OnHost(destinations));
         progress::block_on(routing).and_then(Routed::of)
+    }
+
+    /// As [`route_rows`](Self::route_rows), with the destinations in device memory. They are sorted there, and only the
+    /// counts come to the host.
+    pub fn route_rows_on_device<'a, T: Element, I: Index>(
+        &self,
+        rows: impl Into<View<'a, T>>,
+        destinations: impl Into<View<'a, I>>,
+    ) -> Result<Routed<T>> {
+        let destinations = Destinations::OnDevice(Numbers::of(destinations.into()));
+        progress::block_on(route_rows(self, self.next_key(), None, rows.into().region(), destinations))
+            .and_then(Routed::of)
     }
 
     /// Sends back one row, of any type and length, for each that [`route_rows`](Self::route_rows)

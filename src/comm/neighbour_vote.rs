@@ -19,6 +19,8 @@ pub(crate) struct Edge<'e> {
     pub engine: &'e Engine,
     pub peer: usize,
     pub key: Key,
+    /// What the neighbour has to do for its notes to come.
+    pub task: &'static str,
 }
 
 impl Edge<'_> {
@@ -28,7 +30,7 @@ impl Edge<'_> {
 
     /// A failure poisons the engine, since the note might still come and be taken for a later one.
     pub fn receive<T: DeserializeOwned>(&self) -> Result<T> {
-        let note = self.engine.recv_note(self.peer, self.key, || false, || "prepare a group".into());
+        let note = self.engine.recv_note(self.peer, self.key, || false, || self.task.into());
         progress::block_on(note).and_then(|note| decode(&note)).map_err(|failure| self.engine.fail(failure))
     }
 }

@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use num_complex::Complex64;
 
-use super::built_in::BuiltIn;
+use super::built_in::{BoundKernel, BuiltIn, Function};
 use super::launch::Launch;
+use super::signal::Signal;
 use crate::element::{ElementType, Fold, Op, ScalarType};
 use crate::error::{Result, ensure, error};
 use crate::layout::Mnk;
@@ -74,6 +75,24 @@ pub(crate) trait Driver: Send + Sync {
         self.queue(false)
     }
 
+    /// Lets streams and kernels use host memory, at the result's address. `None` if they run on the host.
+    ///
+    /// # Safety
+    /// The memory must stay mapped for as long as the result lives.
+    unsafe fn pin(&self, _address: usize, _len: usize) -> Result<Option<Box<dyn Memory>>> {
+        Ok(None)
+    }
+
+    /// The handle of a built-in function, which is compiled if need be. It is 0 where kernels run on the host.
+    fn function(&self, _function: Function) -> Result<usize> {
+        Ok(0)
+    }
+
+    /// Calls `body`, which may allocate and may wait for the library's streams, even if the program is capturing its own.
+    fn despite_captures(&self, body: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        body()
+    }
+
     /// Whether peer access to the device with this ordinal is possible.
     fn can_reach(&self, _peer: usize) -> Result<bool> {
         Ok(false)
@@ -93,6 +112,12 @@ pub(crate) trait Driver: Send + Sync {
 pub(crate) trait RawKernel: Send + Sync {
     fn handle(&self) -> usize;
 }
+
+/// Captured work, which a queue of the same device can run any number of times.
+pub(crate) trait RawGraph: Any + Send {}
+
+/// Work for a queue that runs on the host. It may be captured, and so run more than once.
+pub(crate) type HostWork = Box<dyn FnMut() + Send>;
 
 /// An in-order queue of work.
 ///
@@ -137,6 +162,26 @@ pub(crate) trait RawQueue: Send {
     ) -> Result<()> {
         unreachable!("a device that compiles kernels also launches them")
     }
+
+    unsafe fn launch_bound(&mut self, kernel: &BoundKernel) -> Result<()>;
+
+    /// From then on, the work so far runs without anybody waiting for it.
+    unsafe fn signal(&mut self, signals: &[Signal]) -> Result<()>;
+
+    /// Queues host code in place of a kernel.
+    fn run_on_host(&mut self, _work: HostWork) -> Result<()> {
+        Err(error!(Unavailable, "the streams of a GPU run kernels, and no host code"))
+    }
+
+    /// Whether the work is being recorded in a graph, by the program or by the library.
+    fn is_capturing(&self) -> Result<bool>;
+
+    /// Until [`end_capture`](Self::end_capture), copies, GEMMs, launches and signals are recorded and not run.
+    fn begin_capture(&mut self) -> Result<()>;
+
+    fn end_capture(&mut self) -> Result<Box<dyn RawGraph>>;
+
+    unsafe fn launch_graph(&mut self, graph: &dyn RawGraph) -> Result<()>;
 
     /// The multiprocessors of a GPU, which a kernel that stays on them needs a block each for.
     fn processors(&self) -> Result<usize> {

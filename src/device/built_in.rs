@@ -1,5 +1,7 @@
 //! Kernels that the layers above bring with them. Each has a source for GPUs, and the same computation for the host.
 
+use std::sync::Arc;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::launch::Launch;
@@ -28,6 +30,23 @@ pub(crate) struct Function {
     pub name: &'static str,
     /// For a source that suits only one NVIDIA architecture: what to compile it for.
     pub cuda_target: Option<&'static str>,
+}
+
+impl Function {
+    /// A function of the sources that every GPU has loaded from its start.
+    pub fn standing(name: &'static str) -> Self {
+        Self { source: "", options: Vec::new(), name, cuda_target: None }
+    }
+}
+
+/// A call that has been compiled and bound to its arguments. Launching it allocates nothing, and so can be captured.
+#[derive(Clone)]
+pub(crate) struct BoundKernel {
+    pub(super) call: Arc<dyn BuiltIn + Sync>,
+    /// The vendor's handle, or 0 on the host.
+    pub(super) function: usize,
+    pub(super) launch: Launch,
+    pub(super) parameter: Vec<u8>,
 }
 
 /// Rows of memory, at the address that a queue's kernels see. `kernels/rect.cu` has the same fields.

@@ -3,6 +3,7 @@
 mod allocation;
 mod backend;
 mod bounce;
+mod bound_work;
 mod buffer;
 mod built_in;
 mod copy_threads;
@@ -18,11 +19,14 @@ mod kernel;
 mod launch;
 mod multi;
 pub(crate) mod pattern;
+mod shared_words;
+mod signal;
 mod staged_copier;
 mod staging;
 mod stream;
 #[cfg(feature = "testing")]
 mod strict;
+mod tables;
 mod view;
 
 use std::fmt;
@@ -32,8 +36,9 @@ pub(crate) use allocation::{Allocation, ExactFitGuard};
 use backend::{Driver, RawQueue};
 pub(crate) use backend::{Folding, Gather, GemmInput, GemmOutput, LocalGemm};
 pub(crate) use bounce::{BounceBuffer, BounceRing, CopyOrder, Packer, Slot};
+pub(crate) use bound_work::{Binder, CapturedWork};
 pub use buffer::{DeviceBuffer, HostBuffer};
-pub(crate) use built_in::{BuiltIn, DeviceRect, Function};
+pub(crate) use built_in::{BoundKernel, BuiltIn, DeviceRect, Function};
 pub(crate) use cpu::fold_on_host;
 pub(crate) use gpu::load_rocm;
 pub(crate) use gpu_lock::GpuLock;
@@ -46,9 +51,12 @@ pub(crate) use multi::PeerCopier;
 pub use multi::{Devices, Distribution, Distributor, Executor, MultiBuffer, Partition, Transit};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+pub(crate) use shared_words::SharedWords;
+pub(crate) use signal::Signal;
 pub(crate) use staged_copier::{Mark, Patch, StagedCopier};
 pub(crate) use staging::Staging;
 pub use stream::{Event, Queue, Stream};
+pub(crate) use tables::{BLOCKS, THREADS};
 pub(crate) use view::bounded;
 pub use view::{View, ViewMut};
 #[cfg(feature = "testing")]

@@ -176,7 +176,7 @@ impl Stream {
         &self.device
     }
 
-    fn raw(&mut self) -> &mut dyn RawQueue {
+    pub(super) fn raw(&mut self) -> &mut dyn RawQueue {
         self.raw.as_deref_mut().expect("a stream keeps its queue until it drops")
     }
 

@@ -3,10 +3,12 @@
 use super::Group;
 use super::operation::Work;
 use super::pending::Pending;
-use crate::collective::{self, Call, Combine, Exchange, Parts, Received, Routed, SendRecv, Side, Trail};
+use crate::collective::{
+    self, Call, Combine, Destinations, Exchange, Numbers, Parts, Received, Routed, SendRecv, Side, Trail,
+};
 use crate::comm::{CancelBarrier, Comm};
 use crate::device::{DeviceBuffer, Readable, Writable, hold, hold_mut};
-use crate::element::{Element, Reducible, Reduction};
+use crate::element::{Element, Index, Reducible, Reduction};
 use crate::error::Result;
 use crate::transport::Key;
 
@@ -116,7 +118,30 @@ impl<'a> Group<'a> {
     ) -> Pending<Routed<T>> {
         let ((rows, kept), plan) = (hold(rows), self.plan.clone());
         self.allocating_collective(comm, kept, async move |comm, key| {
-            collective::route_rows(comm, key, plan.as_ref(), rows.region(), destinations.as_ref())
+            collective::route_rows(
+                comm,
+                key,
+                plan.as_ref(),
+                rows.region(),
+                Destinations::OnHost(destinations.as_ref()),
+            )
+            .await
+            .and_then(Routed::of)
+        })
+    }
+
+    /// Records a [`Comm::route_rows_on_device`].
+    pub fn route_rows_on_device<T: Element, I: Index>(
+        &mut self,
+        comm: &Comm,
+        rows: impl Readable<'a, T>,
+        destinations: impl Readable<'a, I>,
+    ) -> Pending<Routed<T>> {
+        let ((rows, kept), (destinations, also_kept), plan) =
+            (hold(rows), hold(destinations), self.plan.clone());
+        self.allocating_collective(comm, (kept, also_kept), async move |comm, key| {
+            let destinations = Destinations::OnDevice(Numbers::of(destinations));
+            collective::route_rows(comm, key, plan.as_ref(), rows.region(), destinations)
                 .await
                 .and_then(Routed::of)
         })
@@ -193,7 +218,7 @@ impl<'a> Group<'a> {
         data: B,
         reduction: Reduction,
     ) -> Pending<B::Kept> {
-        self.combine(comm, Some(root), data, reduction)
+        self.reduction(comm, Some(root), data, reduction)
     }
 
     /// Records a [`Comm::all_reduce`].
@@ -203,10 +228,10 @@ impl<'a> Group<'a> {
         data: B,
         reduction: Reduction,
     ) -> Pending<B::Kept> {
-        self.combine(comm, None, data, reduction)
+        self.reduction(comm, None, data, reduction)
     }
 
-    fn combine<T: Reducible, B: Writable<'a, T>>(
+    fn reduction<T: Reducible, B: Writable<'a, T>>(
         &mut self,
         comm: &Comm,
         root: Option<usize>,

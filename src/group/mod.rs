@@ -2,8 +2,11 @@
 
 mod buffers;
 mod callback;
+mod chain;
+mod chained;
 mod collectives;
 mod connection;
+mod counted;
 mod custom;
 mod flight;
 mod memory;
@@ -20,7 +23,10 @@ use std::fmt;
 use std::rc::Rc;
 
 pub use buffers::Buffers;
+pub use chain::{Chain, ChainedGroup, Graph};
+pub use chained::{Chained, CpuAccess};
 pub use connection::Connection;
+pub use counted::Weighted;
 pub use custom::Custom;
 pub use flight::Flight;
 pub use memory::{Registration, RemoteMemory};

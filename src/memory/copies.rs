@@ -18,7 +18,7 @@ impl RectCopy<'_> {
 }
 
 /// A batch of copies, in which neighbours that touch on both sides are merged.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Copies<'a>(pub Vec<RectCopy<'a>>);
 
 impl<'a> Copies<'a> {

@@ -71,6 +71,20 @@ impl<'a> Region<'a> {
         self.address + (self.rows - 1) * self.pitch + self.width
     }
 
+    /// Whether the two share a byte.
+    pub fn overlaps(&self, other: &Region<'_>) -> bool {
+        if self.is_empty() || other.is_empty() || self.end() <= other.address || other.end() <= self.address {
+            return false;
+        }
+        (0..self.rows).map(|index| self.address + index * self.pitch).any(|start| {
+            // The first row of the other that ends after this one starts.
+            let index = (start + 1)
+                .saturating_sub(other.address + other.width)
+                .div_ceil(other.pitch.max(other.width));
+            index < other.rows && other.address + index * other.pitch < start + self.width
+        })
+    }
+
     /// Refuses a region that reaches past `end`, where its buffer ends.
     #[inline]
     pub fn check_ends_by(&self, end: usize) -> Result<()> {

@@ -31,6 +31,10 @@ impl ShmSegmentName {
     pub fn arena(&self) -> ArenaName {
         self.arena
     }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
 }
 
 impl ShmSegment {

@@ -7,7 +7,7 @@ pub(crate) mod watchdog;
 use std::cell::{Cell, RefCell};
 use std::pin::{Pin, pin};
 use std::rc::{self, Rc};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -57,6 +57,28 @@ pub(crate) fn register(work: Weak<dyn Outstanding>) {
 /// Says that this node has more ranks than cores, so that a waiting rank never spins.
 pub(crate) fn set_oversubscribed() {
     OVERSUBSCRIBED.store(true, Ordering::Relaxed);
+}
+
+static STREAMS_IN_RUNS: AtomicUsize = AtomicUsize::new(0);
+
+/// While it lives, a stream of this process has a run of a group ahead of it, and so may be waiting for other ranks.
+pub(crate) struct StreamInRun(());
+
+impl StreamInRun {
+    pub fn new() -> Self {
+        STREAMS_IN_RUNS.fetch_add(1, Ordering::Relaxed);
+        Self(())
+    }
+
+    pub fn exists() -> bool {
+        STREAMS_IN_RUNS.load(Ordering::Relaxed) > 0
+    }
+}
+
+impl Drop for StreamInRun {
+    fn drop(&mut self) {
+        STREAMS_IN_RUNS.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 /// When this process was last seen to compute, read or write.

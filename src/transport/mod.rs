@@ -9,6 +9,7 @@ mod carriers;
 mod counters;
 mod engine;
 mod persistent;
+mod queued;
 mod queues;
 mod route;
 mod shm_collectives;
@@ -24,7 +25,10 @@ pub(crate) use carriers::{
 };
 pub use counters::Counters;
 pub(crate) use engine::{Access, CollectiveComm, Deadline, Engine, Permit, Posted, Setup};
-pub(crate) use persistent::{Built, Message, Mode, PeerInfo, PersistentBuilder, Prepared, Unmappable};
+pub(crate) use persistent::{
+    Built, Message, Mode, PeerInfo, PersistentBuilder, Prepared, QueuedPhase, Runs, Unmappable,
+};
+pub(crate) use queued::{Action, CountedExchange, Flags, Introduction, Program, ProgramBuilder, Script};
 pub use route::{Route, Transport};
 pub(crate) use shm_collectives::{ShmCollectives, Signature};
 pub(crate) use transfer::{Direction, Key, Native, Tag, Transfer, amount};

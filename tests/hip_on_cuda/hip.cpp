@@ -200,6 +200,29 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned x, unsigned y,
     return told(cuLaunchKernel(CUfunction(function), x, y, z, i, j, k, shared, CUstream(stream), arguments, extra));
 }
 
+hipError_t hipStreamGetCaptureInfo(hipStream_t stream, hipStreamCaptureStatus* status, unsigned long long*) {
+    return told(cuStreamIsCapturing(CUstream(stream), (CUstreamCaptureStatus*)status));
+}
+
+hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
+    return ONLY_IF(mode == hipStreamCaptureModeRelaxed, cuStreamBeginCapture(CUstream(stream), CU_STREAM_CAPTURE_MODE_RELAXED));
+}
+
+hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) { return told(cuStreamEndCapture(CUstream(stream), (CUgraph*)graph)); }
+
+hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* executable, hipGraph_t graph, unsigned long long flags) {
+    return ONLY_IF(flags == 0, cuGraphInstantiateWithFlags((CUgraphExec*)executable, CUgraph(graph), 0));
+}
+
+hipError_t hipGraphDestroy(hipGraph_t graph) { return told(cuGraphDestroy(CUgraph(graph))); }
+hipError_t hipGraphLaunch(hipGraphExec_t executable, hipStream_t stream) { return told(cuGraphLaunch(CUgraphExec(executable), CUstream(stream))); }
+hipError_t hipGraphExecDestroy(hipGraphExec_t executable) { return told(cuGraphExecDestroy(CUgraphExec(executable))); }
+
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
+    static_assert(int(hipStreamCaptureModeRelaxed) == int(CU_STREAM_CAPTURE_MODE_RELAXED), "the modes are numbered alike");
+    return told(cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode*)mode));
+}
+
 hiprtcResult hiprtcVersion(int* major, int* minor) { return told(nvrtcVersion(major, minor)); }
 
 const char* hiprtcGetErrorString(hiprtcResult result) {

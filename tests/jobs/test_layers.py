@@ -23,6 +23,7 @@ LAYERS = [
     "transport/engine",
     "transport/team_copy",
     "transport/persistent",
+    "transport/queued",
     "transport/shm_collectives",
     "comm",
     "collective",

@@ -273,6 +273,8 @@ fn the_examples_check_their_own_results() {
     for (name, words) in [
         ("adopt", "both products are right"),
         ("stencil", "summed error"),
+        ("graph_stencil", "summed error"),
+        ("experts", "all sums are right"),
         ("particles", "are with their owners"),
         ("purification", "200.000000 electrons"),
     ] {

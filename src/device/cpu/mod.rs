@@ -3,6 +3,7 @@
 mod gemm;
 pub(crate) mod kernels;
 mod queue;
+mod work_queue;
 
 use std::sync::Arc;
 

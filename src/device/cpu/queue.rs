@@ -1,17 +1,19 @@
 //! A queue whose work runs on the host: the streams of the CPU and of the strict test device.
 
 use std::any::Any;
-use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::AtomicBool;
 
 use num_complex::Complex64;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
+use super::work_queue::WorkQueue;
 use super::{gemm as host_gemm, kernels};
-use crate::device::backend::{Folding, Gather, GemmInput, GemmOutput, LocalGemm, RawEvent, RawQueue};
-use crate::device::built_in::BuiltIn;
+use crate::device::backend::{
+    Folding, Gather, GemmInput, GemmOutput, HostWork, LocalGemm, RawEvent, RawGraph, RawQueue,
+};
+use crate::device::built_in::{BoundKernel, BuiltIn};
+use crate::device::signal::Signal;
 use crate::element::{Fold, ScalarType};
 use crate::error::{Result, error};
 use crate::memory::{RectCopy, Region, copy_on_host};
@@ -20,77 +22,13 @@ use crate::memory::{RectCopy, Region, copy_on_host};
 /// move the next panels meanwhile. A smaller one costs less than the hand-over.
 const BACKGROUND_GEMM: usize = 1 << 22;
 
-type Work = Box<dyn FnOnce() + Send>;
-
-/// The state that a queue shares with its thread and its events.
-#[derive(Default)]
-struct WorkQueue {
-    /// Whether work waits until someone needs its result, instead of running on a thread.
-    lazy: bool,
-    waiting: Mutex<VecDeque<Option<Work>>>,
-    /// Held by the thread that is running a lazy queue's work.
-    running: Mutex<()>,
-    changed: Condvar,
-    finished: AtomicU64,
-    failed: AtomicBool,
-}
-
-impl WorkQueue {
-    fn run(&self, work: Work) {
-        if catch_unwind(AssertUnwindSafe(work)).is_err() {
-            self.failed.store(true, Ordering::Relaxed);
-        }
-        let _waiting = self.waiting.lock();
-        self.finished.fetch_add(1, Ordering::Release);
-        self.changed.notify_all();
-    }
-
-    /// Runs work as it arrives, until a `None` does.
-    fn serve(&self) {
-        loop {
-            let mut waiting = self.waiting.lock();
-            self.changed.wait_while(&mut waiting, |waiting| waiting.is_empty());
-            let Some(work) = waiting.pop_front().flatten() else { return };
-            drop(waiting);
-            self.run(work);
-        }
-    }
-
-    fn has_reached(&self, count: u64) -> Result<bool> {
-        let reached = self.finished.load(Ordering::Acquire) >= count;
-        if reached && self.failed.load(Ordering::Relaxed) {
-            return Err(error!(Internal, "a CPU kernel panicked"));
-        }
-        Ok(reached)
-    }
-
-    fn reach(&self, count: u64) -> Result<()> {
-        let behind = || self.finished.load(Ordering::Acquire) < count;
-        if self.lazy && behind() {
-            let _running = self.running.lock();
-            while behind() {
-                let work = self.waiting.lock().pop_front().flatten();
-                self.run(work.expect("unfinished work is still in line"));
-            }
-        }
-        self.changed.wait_while(&mut self.waiting.lock(), |_| behind());
-        self.has_reached(count).map(drop)
-    }
-
-    /// Whether `count` items have run. A lazy queue answers "not yet" once, and runs the work when asked again.
-    fn poll(&self, count: u64, asked: &AtomicBool) -> Result<bool> {
-        if self.lazy && asked.swap(true, Ordering::Relaxed) {
-            self.reach(count)?;
-        }
-        self.has_reached(count)
-    }
-}
-
 pub(crate) struct HostQueue {
     shared: Arc<WorkQueue>,
     submitted: u64,
     asked: AtomicBool,
     has_thread: bool,
+    /// Present during a capture.
+    captured: Option<Vec<HostWork>>,
     threads: Arc<rayon::ThreadPool>,
     /// Turns a region of this queue's device into one that the host can address.
     reveal: fn(Region<'_>) -> Region<'_>,
@@ -98,37 +36,51 @@ pub(crate) struct HostQueue {
 
 impl HostQueue {
     pub fn new(threads: &Arc<rayon::ThreadPool>, lazy: bool, reveal: fn(Region<'_>) -> Region<'_>) -> Self {
-        let shared = Arc::new(WorkQueue { lazy, ..WorkQueue::default() });
         Self {
-            shared,
+            shared: Arc::new(WorkQueue::new(lazy)),
             submitted: 0,
             asked: false.into(),
             has_thread: false,
+            captured: None,
             threads: threads.clone(),
             reveal,
         }
     }
 
-    fn submit(&mut self, background: bool, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        if !self.shared.lazy {
+    fn start_thread(&mut self) -> Result<()> {
+        if !self.has_thread {
+            let shared = self.shared.clone();
+            let thread = std::thread::Builder::new().name("rankweave-stream".into());
+            thread
+                .spawn(move || shared.serve())
+                .map_err(|cause| error!(Internal, "cannot start a thread: {cause}"))?;
+            self.has_thread = true;
+        }
+        Ok(())
+    }
+
+    fn submit(&mut self, background: bool, mut work: impl FnMut() + Send + 'static) -> Result<()> {
+        if let Some(captured) = &mut self.captured {
+            captured.push(Box::new(work));
+            return Ok(());
+        }
+        if !self.shared.is_lazy() {
             if !background && self.shared.has_reached(self.submitted)? {
                 work();
                 return Ok(());
             }
-            if !self.has_thread {
-                let shared = self.shared.clone();
-                let thread = std::thread::Builder::new().name("rankweave-stream".into());
-                thread
-                    .spawn(move || shared.serve())
-                    .map_err(|cause| error!(Internal, "cannot start a thread: {cause}"))?;
-                self.has_thread = true;
-            }
+            self.start_thread()?;
         }
         self.submitted += 1;
         self.asked = false.into();
-        self.shared.waiting.lock().push_back(Some(Box::new(work)));
-        self.shared.changed.notify_all();
+        self.shared.push(Box::new(work));
         Ok(())
+    }
+
+    /// For work that other ranks may wait for: even a lazy queue runs it, and all before it, unasked.
+    fn submit_for_peers(&mut self, work: impl FnMut() + Send + 'static) -> Result<()> {
+        self.start_thread()?;
+        self.submit(true, work).map(|()| self.shared.make_due(self.submitted))
     }
 
     /// # Safety
@@ -138,6 +90,10 @@ impl HostQueue {
         unsafe { (self.reveal)(region).unbound() }
     }
 }
+
+struct HostGraph(Arc<Mutex<Vec<HostWork>>>);
+
+impl RawGraph for HostGraph {}
 
 // SAFETY, for every block below: the caller keeps the regions valid and undisturbed until the work
 // has run, and `keep` makes them addressable by the host.
@@ -197,9 +153,45 @@ impl RawQueue for HostQueue {
         self.submit(work > BACKGROUND_GEMM, move || unsafe { host_gemm::gemm(&gemm, &threads) })
     }
 
-    unsafe fn built_in(&mut self, call: Box<dyn BuiltIn>) -> Result<()> {
+    unsafe fn built_in(&mut self, mut call: Box<dyn BuiltIn>) -> Result<()> {
         let threads = self.threads.clone();
-        self.submit(true, move || threads.install(move || unsafe { call.run_on_host() }))
+        self.submit(true, move || {
+            let call = &mut call;
+            threads.install(move || unsafe { call.run_on_host() })
+        })
+    }
+
+    unsafe fn launch_bound(&mut self, kernel: &BoundKernel) -> Result<()> {
+        let call = kernel.call.clone();
+        self.submit(true, move || unsafe { call.run_on_host() })
+    }
+
+    unsafe fn signal(&mut self, signals: &[Signal]) -> Result<()> {
+        let signals = signals.to_vec();
+        self.submit_for_peers(move || signals.iter().for_each(|signal| unsafe { signal.run_on_host() }))
+    }
+
+    fn run_on_host(&mut self, work: HostWork) -> Result<()> {
+        self.submit(true, work)
+    }
+
+    fn is_capturing(&self) -> Result<bool> {
+        Ok(self.captured.is_some())
+    }
+
+    fn begin_capture(&mut self) -> Result<()> {
+        self.captured = Some(Vec::new());
+        Ok(())
+    }
+
+    fn end_capture(&mut self) -> Result<Box<dyn RawGraph>> {
+        Ok(Box::new(HostGraph(Arc::new(self.captured.take().unwrap_or_default().into()))))
+    }
+
+    unsafe fn launch_graph(&mut self, graph: &dyn RawGraph) -> Result<()> {
+        let HostGraph(all) = (graph as &dyn Any).downcast_ref().expect("a graph runs where it was captured");
+        let all = all.clone();
+        self.submit_for_peers(move || all.lock().iter_mut().for_each(|work| work()))
     }
 
     fn seen_from_kernels(&self, region: Region<'_>) -> Result<usize> {
@@ -217,7 +209,9 @@ impl RawQueue for HostQueue {
             return Ok(());
         }
         self.submit(true, move || {
-            own.failed.fetch_or(shared.reach(count).is_err(), Ordering::Relaxed);
+            if shared.reach(count).is_err() {
+                own.fail();
+            }
         })
     }
 
@@ -232,8 +226,7 @@ impl RawQueue for HostQueue {
 
 impl Drop for HostQueue {
     fn drop(&mut self) {
-        self.shared.waiting.lock().push_back(None);
-        self.shared.changed.notify_all();
+        self.shared.close();
     }
 }
 

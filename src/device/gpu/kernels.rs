@@ -14,7 +14,9 @@ use crate::error::{Result, error};
 const SOURCE: &str = concat!(
     include_str!("../../../kernels/copy.cu"),
     include_str!("../../../kernels/scale.cu"),
-    include_str!("../../../kernels/fold.cu")
+    include_str!("../../../kernels/numbers.cu"),
+    include_str!("../../../kernels/fold.cu"),
+    include_str!("../../../kernels/signal.cu")
 );
 
 pub(super) struct Module {
@@ -73,7 +75,8 @@ pub(super) struct Kernels {
     pub gather: usize,
     pub scale: usize,
     pub fold: usize,
-    _module: Module,
+    pub run_signals: usize,
+    module: Module,
     compiled_on_demand: Mutex<Vec<OnDemand>>,
     context: Arc<dyn Context>,
     info: DeviceInfo,
@@ -95,7 +98,8 @@ impl Kernels {
             gather: module.function("gather")?,
             scale: module.function("scale")?,
             fold: module.function("fold")?,
-            _module: module,
+            run_signals: module.function("run_signals")?,
+            module,
             compiled_on_demand: Mutex::default(),
             context: context.clone(),
             info: info.clone(),
@@ -104,6 +108,9 @@ impl Kernels {
 
     /// A handle that lives as long as `self`.
     pub fn on_demand(&self, Function { source, options, name, cuda_target }: Function) -> Result<usize> {
+        if source.is_empty() {
+            return self.module.function(name);
+        }
         let mut compiled = self.compiled_on_demand.lock();
         if let Some(known) = compiled.iter().find(|known| known.options == options && known.source == source)
         {

@@ -83,6 +83,37 @@ impl Memory for PinnedMemory {
     }
 }
 
+/// Host memory of another owner, while it is registered with the driver. Its address is the one that kernels see.
+pub(super) struct Pin {
+    _registration: Owned,
+    address: usize,
+}
+
+impl Pin {
+    /// # Safety
+    /// The memory must stay mapped for as long as the result lives.
+    pub unsafe fn new(context: &Arc<dyn Context>, address: usize, len: usize) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        let register = |context: &dyn Context| unsafe { context.register(address, len) }.map(|()| address);
+        let registration = Owned::new(context, Kind::Registration, register)?;
+        Ok(Self { address: context.seen_from_kernels(address)?, _registration: registration })
+    }
+}
+
+impl Memory for Pin {
+    fn address(&self) -> usize {
+        self.address
+    }
+
+    fn place(&self) -> Place {
+        Place::Pinned
+    }
+
+    fn handle(&self) -> Option<Handle> {
+        None
+    }
+}
+
 /// Mapped pinned memory, from which kernels read their lists of work.
 pub(super) struct Table {
     memory: Owned,

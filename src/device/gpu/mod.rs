@@ -3,6 +3,7 @@
 mod cache;
 mod compiler;
 mod cuda;
+mod graph;
 #[cfg(feature = "hip")]
 mod hip;
 mod kernels;
@@ -17,9 +18,10 @@ use std::sync::Arc;
 pub(crate) use cuda::joules;
 use kernels::{Kernels, Module};
 pub(crate) use rocm::load_rocm;
-use vendor::{Context, Kind, Owned, Vendor};
+use vendor::{Context, Kind, Owned, RELAXED_CAPTURE, Vendor};
 
 use super::backend::{Driver, RawKernel, RawQueue};
+use super::built_in::Function;
 use super::info::{Backend, DeviceInfo};
 use crate::error::{Result, ensure, error};
 use crate::memory::{Export, Foreign, Handle, Memory, PeerArena, Place};
@@ -112,6 +114,22 @@ impl Driver for Gpu {
 
     fn bind(&self) -> Result<()> {
         self.context.bind()
+    }
+
+    unsafe fn pin(&self, address: usize, len: usize) -> Result<Option<Box<dyn Memory>>> {
+        // SAFETY: passed on to the caller.
+        Ok(Some(Box::new(unsafe { memory::Pin::new(&self.context, address, len) }?)))
+    }
+
+    fn function(&self, function: Function) -> Result<usize> {
+        self.kernels.on_demand(function)
+    }
+
+    fn despite_captures(&self, body: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.bind()?;
+        let earlier = self.context.exchange_capture_mode(RELAXED_CAPTURE)?;
+        let outcome = body();
+        outcome.and(self.context.exchange_capture_mode(earlier).map(drop))
     }
 
     fn can_reach(&self, peer: usize) -> Result<bool> {

@@ -5,60 +5,27 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
 use num_complex::Complex64;
 use smallvec::SmallVec;
 
+use super::graph::GpuGraph;
 use super::kernels::Kernels;
 use super::memory::Table;
 use super::replay::Replay;
 use super::vendor::{Blas, Context, Kind, Owned};
-use crate::device::backend::{Folding, Gather, LocalGemm, RawEvent, RawKernel, RawQueue};
-use crate::device::built_in::BuiltIn;
+use crate::device::backend::{Folding, Gather, LocalGemm, RawEvent, RawGraph, RawKernel, RawQueue};
+use crate::device::built_in::{BoundKernel, BuiltIn};
 use crate::device::launch::Launch;
+use crate::device::signal::Signal;
+use crate::device::tables::{BLOCKS, FoldTable, Piece, THREADS, piece_size};
 use crate::element::{Fold, ScalarType};
 use crate::error::Result;
 use crate::memory::{Memory, Place, RectCopy, Region};
 
-const THREADS: u32 = 256;
-/// Enough blocks to fill any GPU several times over.
-const BLOCKS: usize = 4096;
-/// The fewest bytes that are worth a thread block of their own.
-const SMALLEST_PIECE: usize = 16 << 10;
 /// Between host and device, a copy engine beats the copy kernel from this size on, launch included.
 const ENGINE_BYTES: usize = 256 << 10;
 /// The copy engines are slow on rows shorter than this.
 const ENGINE_WIDTH: usize = 512;
-
-/// A rectangle as `kernels/copy.cu` takes it.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Piece {
-    from: usize,
-    to: usize,
-    rows: usize,
-    width: usize,
-    from_pitch: usize,
-    to_pitch: usize,
-}
-
-impl Piece {
-    fn new(from: Region<'_>, to: Region<'_>) -> Self {
-        let (rows, width) = (to.rows, to.width);
-        Self { from: from.address, to: to.address, rows, width, from_pitch: from.pitch, to_pitch: to.pitch }
-    }
-
-    /// Cuts a copy into pieces of at most `size` bytes.
-    fn cut(RectCopy { from, to }: &RectCopy<'_>, size: usize, pieces: &mut Vec<Self>) {
-        let (height, width) = ((size / to.width).max(1), size.min(to.width));
-        for row in (0..to.rows).step_by(height) {
-            for byte in (0..to.width).step_by(width) {
-                let (rows, bytes) = (row..to.rows.min(row + height), byte..to.width.min(byte + width));
-                pieces.push(Self::new(from.part(rows.clone(), bytes.clone()), to.part(rows, bytes)));
-            }
-        }
-    }
-}
 
 pub(super) struct GpuQueue {
     blas: Option<Box<dyn Blas>>,
@@ -69,6 +36,8 @@ pub(super) struct GpuQueue {
     replay: Option<Replay>,
     /// How often the latest replay has been polled. `None` if it ran as a plain copy, which sets no completion flag.
     polls: Option<u32>,
+    /// Whether [`RawQueue::begin_capture`] is in force. A graph cannot use the tables, which are soon reused.
+    is_capturing: bool,
     kernels: Arc<Kernels>,
 }
 
@@ -81,6 +50,7 @@ impl GpuQueue {
             tables: VecDeque::new(),
             replay: None,
             polls: None,
+            is_capturing: false,
             kernels: kernels.clone(),
         }
     }
@@ -155,11 +125,6 @@ fn argument<T>(value: &T) -> *const c_void {
     std::ptr::from_ref(value).cast()
 }
 
-fn piece_size(copies: &[RectCopy<'_>]) -> usize {
-    let total: usize = copies.iter().map(|copy| copy.to.len()).sum();
-    (total / BLOCKS).clamp(SMALLEST_PIECE, 1 << 30).next_multiple_of(4096)
-}
-
 /// The blocks for a kernel that strides over `bytes` bytes.
 fn blocks_for(bytes: usize) -> usize {
     bytes.div_ceil(16 * THREADS as usize).clamp(1, BLOCKS)
@@ -179,7 +144,7 @@ impl RawQueue for GpuQueue {
         let mut launches = 0;
         self.pieces.clear();
         for copy in copies {
-            if by_engine(copy) {
+            if self.is_capturing || by_engine(copy) {
                 unsafe { self.copy_by_engine(copy) }?;
                 launches += 1;
             } else {
@@ -265,25 +230,9 @@ impl RawQueue for GpuQueue {
     }
 
     unsafe fn fold(&mut self, batch: &[Folding<'_>], fold: Fold) -> Result<()> {
-        const MOST_TERMS: usize = THREADS as usize;
-        let total: usize = batch.iter().map(|folding| folding.to.len()).sum();
-        let size = (total / BLOCKS).max(SMALLEST_PIECE / 2).next_multiple_of(4096);
-        // The table of `kernels/fold.cu`, and the terms that are left for another launch.
-        let (mut stretches, mut addresses, mut rest) = (Vec::new(), Vec::new(), Vec::new());
-        for Folding { to, terms } in batch {
-            let (now, later) = terms.split_at(terms.len().min(MOST_TERMS));
-            let stretch = |start| [to.address, start, to.len().min(start + size), addresses.len(), now.len()];
-            stretches.extend((0..to.len()).step_by(size).map(stretch));
-            addresses.extend(now.iter().map(Region::address));
-            rest.extend((!later.is_empty()).then(|| Folding { to: *to, terms: [&[*to], later].concat() }));
-        }
-        let (table, values) = (
-            [stretches.as_flattened(), &addresses].concat(),
-            [fold.operand as usize, fold.reduction as usize],
-        );
-        unsafe {
-            self.launch_on_table(self.kernels.fold, stretches.len(), bytemuck::cast_slice(&table), &values)
-        }?;
+        let FoldTable { words, blocks, rest } = FoldTable::new(batch);
+        let values = [fold.operand as usize, fold.reduction as usize];
+        unsafe { self.launch_on_table(self.kernels.fold, blocks, bytemuck::cast_slice(&words), &values) }?;
         if rest.is_empty() { Ok(()) } else { unsafe { self.fold(&rest, fold) } }
     }
 
@@ -312,6 +261,50 @@ impl RawQueue for GpuQueue {
         arguments: &mut [*const c_void],
     ) -> Result<()> {
         unsafe { self.stream.bound()?.launch(self.stream.handle, kernel.handle(), launch, arguments) }
+    }
+
+    unsafe fn launch_bound(&mut self, kernel: &BoundKernel) -> Result<()> {
+        let BoundKernel { function, launch, parameter, .. } = kernel;
+        let arguments = &mut [parameter.as_ptr().cast()];
+        unsafe { self.stream.bound()?.launch(self.stream.handle, *function, launch, arguments) }
+    }
+
+    unsafe fn signal(&mut self, signals: &[Signal]) -> Result<()> {
+        /// As in `kernels/signal.cu`.
+        const MOST_IN_A_LAUNCH: usize = 32;
+        let context = self.stream.bound()?;
+        if let Some(outcome) = unsafe { context.signal(self.stream.handle, signals) } {
+            return outcome;
+        }
+        signals.chunks(MOST_IN_A_LAUNCH).try_for_each(|signals| {
+            let mut batch = [[0; 3]; MOST_IN_A_LAUNCH];
+            for (entry, signal) in batch.iter_mut().zip(signals) {
+                *entry = match *signal {
+                    Signal::Wait { address, least } => [1, address, least as usize],
+                    Signal::SetLower { address, value, .. } => [2, address, value as usize],
+                    Signal::Set { address, value } => [3, address, value as usize],
+                };
+            }
+            let (launch, kernel) = (Launch::new([1; 3], [1; 3]), self.kernels.run_signals);
+            unsafe { context.launch(self.stream.handle, kernel, &launch, &mut [argument(&batch)]) }
+        })
+    }
+
+    fn is_capturing(&self) -> Result<bool> {
+        unsafe { self.stream.bound()?.is_capturing(self.stream.handle) }
+    }
+
+    fn begin_capture(&mut self) -> Result<()> {
+        unsafe { self.stream.bound()?.begin_capture(self.stream.handle) }.map(|()| self.is_capturing = true)
+    }
+
+    fn end_capture(&mut self) -> Result<Box<dyn RawGraph>> {
+        self.is_capturing = false;
+        Ok(Box::new(GpuGraph::captured_on(&self.stream)?))
+    }
+
+    unsafe fn launch_graph(&mut self, graph: &dyn RawGraph) -> Result<()> {
+        unsafe { self.stream.bound()?.launch_graph(self.stream.handle, GpuGraph::handle_of(graph)) }
     }
 
     fn processors(&self) -> Result<usize> {

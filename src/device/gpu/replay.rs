@@ -46,7 +46,7 @@ impl Replay {
     }
 
     /// The arguments of `copy_pieces_and_tell` for the next launch on `stream`, with this table.
-    pub fn next(&mut self, table: &[u8], stream: &Owned) -> Result<[usize; 4]> {
+    pub fn next(&mut self, table: &[u8], stream: &Owned) -> Result<[usize; 5]> {
         assert!(table.len() <= Self::MOST_BYTES);
         let counter = self.device.address();
         if self.launches == 0 {
@@ -72,7 +72,8 @@ impl Replay {
             }
         }
         self.launches += 1;
-        Ok([address, counter, self.pinned.address(), self.launches as usize])
+        let is_on_host = address != counter + COUNTER_BYTES;
+        Ok([address, counter, self.pinned.address(), self.launches as usize, is_on_host.into()])
     }
 
     /// Puts a short table in pinned memory and returns its address, unless it is there already or a kernel may be reading.

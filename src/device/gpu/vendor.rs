@@ -10,6 +10,7 @@ use super::compiler::Compiler;
 use crate::device::backend::LocalGemm;
 use crate::device::info::DeviceInfo;
 use crate::device::launch::Launch;
+use crate::device::signal::Signal;
 use crate::element::{ElementType, Op, Scalar, with_scalar};
 use crate::error::Result;
 use crate::layout::Mnk;
@@ -31,6 +32,9 @@ pub(in crate::device) trait Vendor: Sync {
     fn compiler(&self) -> (&'static str, Result<&'static Compiler>);
 }
 
+/// The capture mode in which a thread may allocate memory, and wait for streams that are not being captured.
+pub(super) const RELAXED_CAPTURE: u32 = 2;
+
 /// What a handle stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::device) enum Kind {
@@ -41,6 +45,8 @@ pub(in crate::device) enum Kind {
     Stream,
     Event,
     Module,
+    /// An executable graph.
+    Graph,
 }
 
 /// The attributes of a pointer.
@@ -130,6 +136,24 @@ pub(in crate::device) trait Context: Send + Sync {
     unsafe fn record(&self, stream: usize, event: usize) -> Result<()>;
 
     unsafe fn wait(&self, stream: usize, event: usize) -> Result<()>;
+
+    /// Queues stream memory operations. `None` if the vendor has none for shared host memory, so that a kernel must do.
+    unsafe fn signal(&self, _stream: usize, _signals: &[Signal]) -> Option<Result<()>> {
+        None
+    }
+
+    unsafe fn is_capturing(&self, stream: usize) -> Result<bool>;
+
+    /// Begins a capture in the relaxed mode, which forbids no call to any thread.
+    unsafe fn begin_capture(&self, stream: usize) -> Result<()>;
+
+    /// The result is a [`Kind::Graph`].
+    unsafe fn end_capture(&self, stream: usize) -> Result<usize>;
+
+    unsafe fn launch_graph(&self, stream: usize, graph: usize) -> Result<()>;
+
+    /// Sets what this thread may call during a capture, and returns the mode that it had. CUDA and HIP number them alike.
+    fn exchange_capture_mode(&self, mode: u32) -> Result<u32>;
 
     /// Whether the work of a stream, or that before an event, has run. With `blocks` it waits for that.
     unsafe fn has_run(&self, kind: Kind, handle: usize, blocks: bool) -> Result<bool>;

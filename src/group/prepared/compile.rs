@@ -35,7 +35,10 @@ pub(super) fn compile(operations: Vec<Operation<'_>>, recorded: Result<()>) -> R
                 let (barrier, call) = *collective;
                 calls.push((barrier.dismiss(), call));
             }
-            Work::Repeatable(make) => repeated.push(Repeated { make, turn }),
+            Work::Repeatable(make) => {
+                fusing.forbid_enqueuing(error!(Invalid, "only the host can make a put, a get, a signal, a wait or a custom operation"));
+                repeated.push(Repeated { make, turn });
+            }
             Work::Transfers(_) | Work::Task(_) => fusing.refuse(error!(
                 Invalid,
                 "operation {position} of the group cannot be prepared: only sends, receives, collective calls on \
@@ -49,9 +52,9 @@ pub(super) fn compile(operations: Vec<Operation<'_>>, recorded: Result<()>) -> R
         add_call(&mut fusing, &mut repeated, comm, call).unwrap_or_else(|failure| fusing.refuse(failure));
     }
     match fusing.finish() {
-        Ok(schedule) => {
+        Ok((schedule, queued)) => {
             let owners = tickets.into_iter().filter_map(|ticket| ticket.keep_if_owner()).collect();
-            Ok(Runner::new(schedule, repeated, owners))
+            Ok(Runner::new(schedule, queued, repeated, owners))
         }
         Err(failure) => {
             drop(repeated);
@@ -62,7 +65,8 @@ pub(super) fn compile(operations: Vec<Operation<'_>>, recorded: Result<()>) -> R
 }
 
 /// NCCL is fastest with all ranks' transfers in one of its groups, which no rank can cancel. So a collective call that
-/// uses it is prepared as an [`Exchange`](crate::Exchange) is, and not fused with the rest.
+/// uses it is prepared as an [`Exchange`](crate::Exchange) is, and not fused with the rest. No enqueued run can be
+/// cancelled, so for streams it is fused.
 fn add_call<'a>(
     fusing: &mut Fusing<'a>,
     repeated: &mut Vec<Repeated<'a>>,
@@ -73,10 +77,17 @@ fn add_call<'a>(
     // The call's own vote would not tell it from a blocking call.
     block_on(comm.confirm(key, "a collective operation of a prepared group", Ok(())))?;
     fusing.involve(&comm);
-    let mut schedule = block_on(call.set_up(&comm, key, Moves::Later))?;
-    if block_on(schedule.uses_nccl(&comm))? {
+    let is_near_barrier = matches!(call, Call::Barrier) && comm.is_all_ipc();
+    let mut schedule = match call {
+        Call::Counted(call) => return fusing.add_counted(&comm, call),
+        other => block_on(other.set_up(&comm, key, Moves::Later))?,
+    };
+    if is_near_barrier {
+        fusing.add_barrier(&comm, schedule);
+    } else if block_on(schedule.uses_nccl(&comm))? {
         block_on(schedule.prepare_for(&comm, true))?;
         fusing.forbid_cancelling();
+        fusing.add_for_streams(&comm, &schedule);
         repeated.push(Repeated { make: each_run(schedule, comm), turn: None });
     } else {
         fusing.add_schedule(&comm, schedule);

@@ -13,6 +13,7 @@ use runner::Runner;
 use super::Group;
 use super::buffers::Buffers;
 use super::pending::{Status, check_may_wait};
+use crate::device::Stream;
 use crate::error::{Result, ensure, error};
 use crate::progress;
 
@@ -86,11 +87,7 @@ impl<'a, B: Buffers + 'a> PreparedGroup<'a, B> {
 
     /// The buffers, to read and write between runs. It fails while a run is under way.
     pub fn buffers_mut(&mut self) -> Result<B::Views<'_>> {
-        ensure!(
-            !self.runner()?.is_running(),
-            "the buffers of a prepared group are in use until its run has ended"
-        );
-        Ok(self.buffers.views())
+        self.idle_buffers().map(B::views)
     }
 }
 
@@ -104,6 +101,30 @@ impl<'a, B> PreparedGroup<'a, B> {
         self.runner
             .try_borrow_mut()
             .map_err(|_| error!(Invalid, "a prepared group cannot be used by its own operations"))
+    }
+
+    pub(super) fn idle_buffers(&mut self) -> Result<&mut B> {
+        ensure!(
+            !self.runner()?.is_running(),
+            "the buffers of a prepared group are in use until its run has ended"
+        );
+        Ok(&mut self.buffers)
+    }
+
+    /// Puts one run on `stream`, in order with the work before and after it, and returns at once. The stream may be capturing.
+    /// [`Stream::chain`] does the same without `unsafe`.
+    ///
+    /// All ranks of the group must make that run on a stream too. It cannot be cancelled. If a peer does not come in time, the
+    /// stream goes on, what was to be received is not specified, and the communicator is poisoned. So call
+    /// [`wait`](Self::wait) before trusting a result.
+    ///
+    /// # Safety
+    /// Only work that is ordered with the run may use the group's memory, until the run has ended. The group must not be
+    /// leaked before that. A graph that captures the run must be launched only in order with the group's other runs, and must
+    /// have finished before the group is run from the host, lends its buffers, or is dropped.
+    pub unsafe fn enqueue(&mut self, stream: &mut Stream) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.runner()?.enqueue(stream) }
     }
 
     /// One run, which has ended when this returns.
@@ -134,7 +155,8 @@ impl<'a, B> PreparedGroup<'a, B> {
     }
 
     fn look(&self) -> Option<Result<()>> {
-        self.runner.try_borrow_mut().ok()?.look()
+        let mut runner = self.runner.try_borrow_mut().ok()?;
+        Some(runner.look()?.and_then(|()| runner.fault()))
     }
 
     /// Advances all outstanding work, and says how the latest run stands.
@@ -146,7 +168,8 @@ impl<'a, B> PreparedGroup<'a, B> {
         outcome.as_ref().map_or(Status::InProgress, Status::of)
     }
 
-    /// Waits until the latest run has ended, and returns its failure.
+    /// Waits until the latest run has ended, and returns its failure. That covers enqueued runs, but a graph's only once they
+    /// have begun.
     #[inline]
     pub fn wait(&mut self) -> Result<()> {
         // By the end of the first looks a device has usually been given its copies, which then hide the round of progress.
@@ -173,7 +196,7 @@ impl<'a, B> PreparedGroup<'a, B> {
     /// Cancels a run that is under way, waits for the transfers that both of their ranks have begun, and says how the run
     /// has ended. What it was to receive is then not specified.
     ///
-    /// A group in which NCCL carries a collective call cannot be cancelled, so this waits for the whole run.
+    /// A run on a stream cannot be cancelled, nor can a group in which NCCL carries a collective call, so this waits for the whole run.
     pub fn cancel(&mut self) -> Status {
         let cancelled = self.runner().map(|mut runner| runner.cancel());
         Status::of(&cancelled.and_then(|()| self.wait()))

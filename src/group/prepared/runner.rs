@@ -2,7 +2,8 @@
 
 use std::cell::RefCell;
 
-use crate::collective::FusedSchedule;
+use crate::collective::{FusedSchedule, QueuedRuns};
+use crate::device::Stream;
 use crate::error::{Error, Result, error};
 use crate::group::flight::Flight;
 use crate::group::operation::{Operation, Turn, Work};
@@ -27,7 +28,9 @@ enum State {
 
 /// The fields drop in this order: the work before its memory.
 pub(super) struct Runner<'a> {
+    /// Of the runs that the host makes.
     state: State,
+    queued: QueuedRuns<'a>,
     /// This run's `repeated` operations, until they have ended.
     flight: Option<Flight<'a>>,
     repeated: Vec<Repeated<'a>>,
@@ -37,12 +40,39 @@ pub(super) struct Runner<'a> {
 }
 
 impl<'a> Runner<'a> {
-    pub fn new(schedule: FusedSchedule<'a>, repeated: Vec<Repeated<'a>>, owners: Vec<Ticket<'a>>) -> Self {
-        Self { state: State::Ready, flight: None, repeated, schedule, _owners: owners }
+    pub fn new(
+        schedule: FusedSchedule<'a>,
+        queued: QueuedRuns<'a>,
+        repeated: Vec<Repeated<'a>>,
+        owners: Vec<Ticket<'a>>,
+    ) -> Self {
+        Self { state: State::Ready, queued, flight: None, repeated, schedule, _owners: owners }
     }
 
     pub fn is_running(&self) -> bool {
         matches!(self.state, State::Running | State::Stopping(_))
+            || self.queued.is_used && self.queued.look().is_none()
+    }
+
+    #[inline]
+    fn check_ready(&self) -> Result<()> {
+        match &self.state {
+            State::Ready => Ok(()),
+            State::Stopped(failure) => Err(failure.clone()),
+            _ => Err(error!(Invalid, "the prepared group has a run that has not ended")),
+        }
+    }
+
+    /// # Safety
+    /// As for [`PreparedGroup::enqueue`](super::PreparedGroup::enqueue).
+    pub unsafe fn enqueue(&mut self, stream: &mut Stream) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        self.check_ready().and_then(|()| unsafe { self.queued.enqueue(stream) })
+    }
+
+    /// See [`QueuedRuns::fault`].
+    pub fn fault(&mut self) -> Result<()> {
+        self.queued.fault()
     }
 
     /// Starts a run. A failure of the run itself comes from [`look`](Self::look).
@@ -51,11 +81,12 @@ impl<'a> Runner<'a> {
     /// The memory must be left alone for as long as [`is_running`](Self::is_running).
     #[inline]
     pub unsafe fn start(&mut self) -> Result<()> {
-        match &self.state {
-            State::Ready => self.state = State::Running,
-            State::Stopped(failure) => return Err(failure.clone()),
-            _ => return Err(error!(Invalid, "the prepared group has a run that has not ended")),
+        self.check_ready()?;
+        // SAFETY: passed on to the caller.
+        if self.queued.is_involved() && unsafe { self.queued.start_plain_run() }? {
+            return Ok(());
         }
+        self.state = State::Running;
         // SAFETY: passed on to the caller.
         unsafe { self.schedule.begin() };
         if !self.repeated.is_empty() {
@@ -98,11 +129,17 @@ impl<'a> Runner<'a> {
                 self.advance();
             }
         }
-        matches!(self.state, State::Ready)
+        matches!(self.state, State::Ready) && !self.queued.is_used
     }
 
     /// Advances the run, and minds the timeout. Its outcome, once it has ended.
     pub fn look(&mut self) -> Option<Result<()>> {
+        if self.queued.is_used
+            && matches!(self.state, State::Ready)
+            && let Err(failure) = self.queued.look()?
+        {
+            self.state = State::Stopping(failure);
+        }
         if let Some(outcome) = self.flight.as_ref().and_then(Flight::look) {
             self.flight = None;
             outcome.unwrap_or_else(|failure| self.stop(failure));

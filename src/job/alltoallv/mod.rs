@@ -12,7 +12,9 @@ use super::source::{Array, ResultSpec, Results, Source, dataset_name};
 use super::step::{Phase, Prepared, Setting, Step, timed};
 use super::tree::{Node, Value};
 use crate::array::OwnedTile;
-use crate::collective::{AllToAllvSetup, Delivery, Parts, RoutedBytes, Side, deliver, route_rows};
+use crate::collective::{
+    AllToAllvSetup, Delivery, Destinations, Parts, RoutedBytes, Side, deliver, route_rows,
+};
 use crate::comm::Comm;
 use crate::element::{ElementType, ScalarType};
 use crate::error::{Error, Result, counted, ensure, error};
@@ -389,8 +391,10 @@ impl Prepared for CheckedAllToAllv {
         let (send, own) = (send.borrow(), &routing.own);
         let (key, plan) = (comm.next_key(), self.plan.as_ref());
         let (arrived, [sent, received], plan) = timed(comm, report, Phase::Compute, || match self.rule {
-            Rule::Destination => progress::block_on(route_rows(comm, key, plan, send.region, own))
-                .map(|RoutedBytes { rows, trail, plan }| (rows, [trail.sent, trail.received], plan)),
+            Rule::Destination => {
+                progress::block_on(route_rows(comm, key, plan, send.region, Destinations::OnHost(own)))
+                    .map(|RoutedBytes { rows, trail, plan }| (rows, [trail.sent, trail.received], plan))
+            }
             Rule::Counts => {
                 let sent = Parts::counts(own).of_rows();
                 let Delivery { data, from, plan } =

@@ -1,4 +1,4 @@
-//! What the layers above ask of an engine for puts and gets. The serving side is in [`super::windows`].
+//! What the layers above ask of an engine to use a peer's memory. The serving side of puts and gets is in [`super::windows`].
 
 use std::sync::Arc;
 
@@ -32,6 +32,16 @@ impl Engine {
         let own = state.windows.exposed.get(&(peer, window));
         // SAFETY: the caller uses the region only while it holds the second result.
         Ok(own.map(|memory| (unsafe { memory.region().unbound() }, memory.clone() as _)))
+    }
+
+    /// Describes `region` for `peer`, if that rank of this node can map it.
+    pub fn lend(&self, peer: usize, region: Region<'_>) -> Option<Shared> {
+        self.state().ipc.lend(peer, region)
+    }
+
+    /// Maps what `peer` has lent, unless the driver refuses. The second result keeps it valid.
+    pub fn borrow(&self, peer: usize, shared: &Shared) -> Result<Option<(Region<'static>, Keep)>> {
+        self.usable_state()?.ipc.borrow(peer, shared)
     }
 
     /// Asks `peer` for the other half of a transfer. The request leaves with the next post.

@@ -66,11 +66,33 @@ impl CollectiveComm {
 
 impl Drop for CollectiveComm {
     fn drop(&mut self) {
-        let control = &mut self.engine.state().control;
-        for &member in &*self.members.ranks {
-            control
-                .push(member, ControlMessage::Nccl(nccl::NcclMessage::CollectiveCommDropped(self.context)));
+        self.engine.tell_dropped(self.context, &self.members);
+    }
+}
+
+impl Engine {
+    fn tell_dropped(&self, context: u64, members: &Members) {
+        let control = &mut self.state().control;
+        for &member in &*members.ranks {
+            control.push(member, ControlMessage::Nccl(nccl::NcclMessage::CollectiveCommDropped(context)));
         }
+    }
+
+    /// Has the carrier free an NCCL communicator some time after all its `members` have called this, with one `name`.
+    pub(in crate::transport) fn retire_nccl_comm(
+        &self,
+        name: u64,
+        comm: Box<dyn nccl::Communicator>,
+        members: &Members,
+    ) {
+        if let Some(nccl) = &mut self.state().nccl {
+            nccl.retire(name, comm, members);
+        }
+        self.tell_dropped(name, members);
+    }
+
+    pub(in crate::transport) fn free_unused_nccl_comms(&self) {
+        self.state().nccl.iter_mut().for_each(Nccl::free_unused_comms);
     }
 }
 

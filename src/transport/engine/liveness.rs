@@ -10,7 +10,7 @@ use super::setup::Setup;
 use crate::progress;
 
 /// How long the peers have to answer a ping.
-pub(super) const ANSWER_TIME: Duration = Duration::from_secs(1);
+pub(crate) const ANSWER_TIME: Duration = Duration::from_secs(1);
 
 /// What an engine knows about which peers are still there.
 #[derive(Default)]

@@ -3,6 +3,7 @@
 //! This file has the handle that the layers above hold, and its two ends: failure and closing.
 
 mod access;
+mod aside;
 mod collective_comm;
 mod control;
 mod deadline;
@@ -18,13 +19,14 @@ mod tables;
 mod windows;
 
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 pub(crate) use collective_comm::{CollectiveComm, Permit};
 use control::Control;
 use deadline::ClosingDeadline;
 pub(crate) use deadline::{Awaited, Deadline};
+pub(super) use liveness::ANSWER_TIME;
 use liveness::Liveness;
 pub(crate) use message::Access;
 pub(crate) use nccl_round::{NcclGroup, Round};
@@ -50,6 +52,8 @@ pub(crate) struct Engine {
 
 struct Core {
     state: Mutex<State>,
+    /// A failure that was found by a thread that may not act on it.
+    deferred_failure: OnceLock<Error>,
     setup: Arc<Setup>,
     library: Arc<Library>,
 }
@@ -72,7 +76,12 @@ impl Engine {
             failure: None,
             messages: Vec::new(),
         };
-        let core = Arc::new(Core { state: Mutex::new(state), setup, library: comm.library().clone() });
+        let core = Arc::new(Core {
+            state: Mutex::new(state),
+            deferred_failure: OnceLock::new(),
+            setup,
+            library: comm.library().clone(),
+        });
         progress::register(Arc::downgrade(&core) as _);
         Ok(Self { core })
     }
@@ -111,7 +120,8 @@ impl Engine {
     #[inline]
     pub(super) fn usable_state(&self) -> Result<MutexGuard<'_, State>> {
         self.core.library.check_thread()?;
-        let state = self.state();
+        let mut state = self.state();
+        self.core.take_up_failure(&mut state);
         match &state.failure {
             Some(failure) => {
                 Err(error!(Poisoned, "the communicator is unusable after an earlier failure: {failure}"))
@@ -127,6 +137,15 @@ impl Engine {
     /// Gives up after a failure that the other ranks cannot know of, and makes them give up too.
     pub fn fail(&self, failure: Error) -> Error {
         self.state().fail(failure)
+    }
+
+    pub(super) fn may_call_mpi(&self) -> bool {
+        self.core.library.check_thread().is_ok()
+    }
+
+    /// Fails unless a thread of the library's may call MPI while the program goes on.
+    pub fn allows_progress_thread(&self) -> Result<()> {
+        self.core.library.allows_progress_thread()
     }
 
     /// Waits for all ranks to begin closing. False if some never did.
@@ -198,11 +217,23 @@ impl Engine {
     }
 }
 
+impl Core {
+    #[inline]
+    fn take_up_failure(&self, state: &mut State) {
+        if let Some(failure) = self.deferred_failure.get() {
+            state.fail(failure.clone());
+        }
+    }
+}
+
 impl Outstanding for Core {
     fn advance(&self) -> Pace {
         match self.state.try_lock() {
             // Once MPI has ended, a round makes no MPI call and fails all that is outstanding.
-            Some(mut state) if self.library.check_thread().is_ok() || Library::has_ended() => state.advance(),
+            Some(mut state) if self.library.check_thread().is_ok() || Library::has_ended() => {
+                self.take_up_failure(&mut state);
+                state.advance()
+            }
             _ => Pace::Idle,
         }
     }

@@ -176,12 +176,16 @@ impl State {
             return self.stop(failure);
         }
         let failure = failure.within(format_args!("rank {}", self.setup.rank));
+        self.tell_failure(&failure);
+        self.stop(failure)
+    }
+
+    pub(super) fn tell_failure(&mut self, failure: &Error) {
         for peer in 0..self.setup.routes.len() {
             self.control.push(peer, ControlMessage::Failed(failure.clone()));
         }
         // Peers that cannot be told will time out.
         let _ = self.flush();
-        self.stop(failure)
     }
 
     fn stop(&mut self, failure: Error) -> Error {

@@ -12,10 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use super::endpoint::{Bounces, describe};
 use super::list::{Mode, OperationList, OwnEnd};
-use super::message::{Message, PieceId};
+use super::message::{Message, PieceId, Runs};
 use super::neighbour::Neighbour;
 use super::prepared::{Prepared, ReservedTag};
 use super::protocol::{Endpoint, Piece, Protocol};
+use super::queued_phase::QueuedPhase;
 use crate::error::{Result, error};
 use crate::memory::{ShmSegment, ShmSegmentName};
 use crate::transport::carriers::{Inbox, Keep, Link, SlotLayout};
@@ -81,6 +82,8 @@ pub(crate) struct PersistentBuilder<'a> {
     team: Vec<usize>,
     inboxes: BTreeMap<usize, OwnInbox>,
     bounces: Bounces<'a>,
+    /// Those of the messages that only streams move.
+    stream_bounces: Bounces<'a>,
     /// Keeps what [`map`](Self::map) has mapped.
     mappings: Vec<Keep>,
 }
@@ -88,6 +91,8 @@ pub(crate) struct PersistentBuilder<'a> {
 /// The result of [`PersistentBuilder::finish`].
 pub(crate) struct Built<'a> {
     pub prepared: Prepared<'a>,
+    /// The same for a stream. It is empty for an exchange.
+    pub queued: QueuedPhase<'a>,
     /// The bytes that each message moves, which a receive that accepts a shorter one could not know.
     pub lens: Vec<usize>,
 }
@@ -95,18 +100,30 @@ pub(crate) struct Built<'a> {
 impl<'a> PersistentBuilder<'a> {
     pub fn new(engine: &Engine, team: Vec<usize>, mut messages: Vec<Message<'a>>) -> Result<Self> {
         let (me, tag) = (engine.setup().rank, ReservedTag::new(engine)?);
-        let (mut bounces, mut counts) = (Bounces::default(), BTreeMap::new());
+        let (mut bounces, mut stream_bounces, mut counts) =
+            (Bounces::default(), Bounces::default(), BTreeMap::new());
         let end = |message: &mut Message<'a>| {
             let is_source = message.direction == Direction::Send;
             let (sender, receiver) = if is_source { (me, message.peer) } else { (message.peer, me) };
             let count = counts.entry((is_source, message.peer, message.key)).or_insert(0);
             let id = PieceId { sender, receiver, key: message.key, nth: *count };
             *count += 1;
-            DescribedEnd { id, is_source, endpoint: describe(engine, &team, message, &mut bounces) }
+            let bounces = if message.runs == Runs::OnStreams { &mut stream_bounces } else { &mut bounces };
+            DescribedEnd { id, is_source, endpoint: describe(engine, &team, message, bounces) }
         };
         let ends: Vec<_> = messages.iter_mut().map(end).collect();
         let inboxes = make_inboxes(engine, &team, &messages, &ends)?;
-        Ok(Self { engine: engine.clone(), tag, messages, ends, team, inboxes, bounces, mappings: Vec::new() })
+        Ok(Self {
+            engine: engine.clone(),
+            tag,
+            messages,
+            ends,
+            team,
+            inboxes,
+            bounces,
+            stream_bounces,
+            mappings: Vec::new(),
+        })
     }
 
     /// What each peer has to be told.
@@ -157,7 +174,17 @@ impl<'a> PersistentBuilder<'a> {
         unmappable: &Unmappable,
         mode: Mode,
     ) -> Result<Built<'a>> {
-        let Self { engine, tag, mut messages, mut ends, team, inboxes, bounces, mappings: _mappings } = self;
+        let Self {
+            engine,
+            tag,
+            mut messages,
+            mut ends,
+            team,
+            inboxes,
+            bounces,
+            stream_bounces,
+            mappings: _mappings,
+        } = self;
         for end in ends.iter_mut().chain(infos.values_mut().flat_map(|info| &mut info.ends)) {
             if unmappable.0.contains(&end.id) {
                 end.endpoint.shared = None;
@@ -167,6 +194,8 @@ impl<'a> PersistentBuilder<'a> {
         let pieces = pair_up(setup.rank, ends.iter().chain(infos.values().flat_map(|info| &info.ends)))?;
         let positions: BTreeMap<_, _> =
             ends.iter().enumerate().map(|(position, end)| ((end.id, end.is_source), position)).collect();
+        let (mut queued, is_group) =
+            (QueuedPhase::new(&bounces.copies, stream_bounces), matches!(mode, Mode::Group));
         let mut list = OperationList::new(&engine, mode, tag.tag, open_links(inboxes, &infos)?);
         for piece in pieces {
             let [send, receive] = [true, false].map(|is_source| positions.get(&(piece.id, is_source)));
@@ -175,6 +204,12 @@ impl<'a> PersistentBuilder<'a> {
             }
             let [send, receive] = [send, receive].map(|position| position.map(|&at| &messages[at]));
             let Some(protocol) = piece.protocol_for(setup, &team) else { continue };
+            if is_group && piece.source.runs != Runs::FromHost {
+                queued.add(&engine, &piece, protocol, send, receive)?;
+            }
+            if piece.source.runs == Runs::OnStreams {
+                continue;
+            }
             if protocol == (Protocol::Copy { by: setup.rank }) {
                 list.add_copy(&piece, send, receive)?;
             }
@@ -185,7 +220,7 @@ impl<'a> PersistentBuilder<'a> {
             }
         }
         let prepared = Prepared::new(list.close(bounces)?, tag);
-        Ok(Built { prepared, lens: messages.iter().map(Message::len).collect() })
+        Ok(Built { prepared, queued, lens: messages.iter().map(Message::len).collect() })
     }
 }
 

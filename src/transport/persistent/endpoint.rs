@@ -83,6 +83,7 @@ pub(super) fn describe<'a>(
         len,
         unit: message.unit,
         accepts_shorter: message.accepts_shorter,
+        runs: message.runs,
         on_device,
         on_host,
         is_one_region: message.parts.len() == 1,

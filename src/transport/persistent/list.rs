@@ -9,7 +9,7 @@ use super::message::Message;
 use super::mpi_messages::MpiMessages;
 use super::neighbour::Neighbour;
 use super::operation::{NeighbourIndex, Operation};
-use super::protocol::{Endpoint, Piece, Protocol};
+use super::protocol::{Piece, Protocol};
 use crate::device::Allocation;
 use crate::error::{Result, error};
 use crate::memory::{Copies, Region};
@@ -134,22 +134,6 @@ impl<'a> OperationList<'a> {
         found.expect("ranks that share memory have a link")
     }
 
-    /// Maps what `rank` has lent for its end of a piece.
-    fn borrow(&mut self, rank: usize, endpoint: &Endpoint) -> Result<Vec<Region<'a>>> {
-        let shared = endpoint
-            .shared
-            .as_ref()
-            .ok_or_else(|| error!(Internal, "rank {rank} has not shared its memory"))?;
-        let map = |shared| {
-            let borrowed = self.engine.state().ipc.borrow(rank, shared)?;
-            let (region, mapping) =
-                borrowed.ok_or_else(|| error!(Internal, "a mapping of rank {rank} has gone"))?;
-            self.program.mappings.push(mapping);
-            Ok(region)
-        };
-        shared.iter().map(map).collect()
-    }
-
     /// Adds the copy of a piece that this rank makes. `send` and `receive` are the ends that are its own.
     pub fn add_copy(
         &mut self,
@@ -157,16 +141,11 @@ impl<'a> OperationList<'a> {
         send: Option<&Message<'a>>,
         receive: Option<&Message<'a>>,
     ) -> Result<()> {
-        let mut lenders = Vec::new();
-        let mut memory = |own: Option<&Message<'a>>, rank: usize, endpoint: &Endpoint| match own {
-            Some(own) => Ok(own.parts.clone()),
-            None => {
-                lenders.push(self.index_of(rank));
-                self.borrow(rank, endpoint)
-            }
-        };
-        let from = memory(send, piece.id.sender, piece.source)?;
-        let to = memory(receive, piece.id.receiver, piece.target)?;
+        let (from, to) = piece.regions(&self.engine, send, receive, &mut self.program.mappings)?;
+        let lent_ends = [(send, piece.id.sender), (receive, piece.id.receiver)]
+            .into_iter()
+            .filter(|(own, _)| own.is_none());
+        let mut lenders = Vec::from_iter(lent_ends.map(|(_, rank)| self.index_of(rank)));
         if piece.both(|end| end.on_host) {
             self.host_copies.entry(lenders.pop()).or_default().push_lists(&from, &to);
         } else {

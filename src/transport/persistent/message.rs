@@ -17,6 +17,15 @@ pub(crate) struct Message<'a> {
     pub unit: usize,
     /// Whether a receive takes a send that is shorter. It then has one part at most, without gaps.
     pub accepts_shorter: bool,
+    pub runs: Runs,
+}
+
+/// The runs of a group that have a message. The others do its job in another way.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Runs {
+    All,
+    FromHost,
+    OnStreams,
 }
 
 /// Names a send and the receive that it matches. Both ranks work it out alike.
@@ -34,7 +43,7 @@ impl<'a> Message<'a> {
     pub fn new(transfer: Transfer<'a>, parts: impl IntoIterator<Item = Region<'a>>) -> Self {
         let Transfer { direction, peer, key, unit, accepts_shorter, .. } = transfer;
         let parts = parts.into_iter().filter(|part| !part.is_empty()).collect();
-        Self { direction, peer, key, parts, unit, accepts_shorter }
+        Self { direction, peer, key, parts, unit, accepts_shorter, runs: Runs::All }
     }
 
     pub fn len(&self) -> usize {

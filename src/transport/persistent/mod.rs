@@ -10,6 +10,7 @@
 //! | `protocol` | Chooses how a piece travels |
 //! | `list`, `operation` | What that takes in each run, as a list of operations |
 //! | `executor` | Runs the list from the host |
+//! | `queued_phase` | What it takes when a stream makes the run |
 //! | `mpi_messages` | The requests of the pieces that go straight to MPI |
 //! | `neighbour` | When a rank of the same node is lent memory, and when its own is released |
 //! | `handshake` | How a group's run begins with a peer over MPI, so that it can be cancelled |
@@ -26,8 +27,11 @@ mod neighbour;
 mod operation;
 mod prepared;
 mod protocol;
+mod queued_phase;
 
 pub(crate) use builder::{Built, PeerInfo, PersistentBuilder, Unmappable};
 pub(crate) use list::Mode;
-pub(crate) use message::Message;
+pub(crate) use message::{Message, Runs};
 pub(crate) use prepared::Prepared;
+pub(super) use prepared::ReservedTag;
+pub(crate) use queued_phase::QueuedPhase;

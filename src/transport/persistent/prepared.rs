@@ -18,7 +18,7 @@ use crate::transport::team_copy::LEADER_GRACE;
 use crate::transport::transfer::{Direction, Key};
 
 /// An MPI tag that is kept for the messages to this rank, until this is dropped.
-pub(super) struct ReservedTag {
+pub(in crate::transport) struct ReservedTag {
     pub tag: i32,
     /// Set once the engine has taken it back, to release it when the peers' last messages have come.
     is_lingering: bool,
@@ -30,6 +30,11 @@ impl ReservedTag {
         let mut state = engine.usable_state()?;
         state.sweep_lingering()?;
         Ok(Self { tag: state.mpi.reserve_tag()?, is_lingering: false, engine: engine.clone() })
+    }
+
+    /// Keeps it reserved for good.
+    pub fn leak(&mut self) {
+        self.is_lingering = true;
     }
 }
 

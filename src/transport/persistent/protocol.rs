@@ -2,9 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::message::PieceId;
-use crate::transport::carriers::{Facts, Path, Shared};
-use crate::transport::engine::Setup;
+use super::message::{Message, PieceId, Runs};
+use crate::error::{Result, error};
+use crate::memory::Region;
+use crate::transport::carriers::{Facts, Keep, Path, Shared};
+use crate::transport::engine::{Engine, Setup};
 
 /// Up to this size, two copies through an inbox beat one copy from mapped memory that the sender has to wait for.
 const EAGER_BYTES_IF_MAPPED: usize = 512;
@@ -16,6 +18,7 @@ pub(super) struct Endpoint {
     /// The bytes in an element.
     pub unit: usize,
     pub accepts_shorter: bool,
+    pub runs: Runs,
     /// Whether all of it is device memory.
     pub on_device: bool,
     /// Whether none of it is.
@@ -58,6 +61,32 @@ pub(super) enum Protocol {
 impl Piece<'_> {
     pub fn both(&self, test: fn(&Endpoint) -> bool) -> bool {
         test(self.source) && test(self.target)
+    }
+
+    /// Its source and its target, for the rank that copies it. `send` and `receive` are the ends that are that rank's own,
+    /// and the others are valid for as long as `mappings` is kept.
+    pub fn regions<'a>(
+        &self,
+        engine: &Engine,
+        send: Option<&Message<'a>>,
+        receive: Option<&Message<'a>>,
+        mappings: &mut Vec<Keep>,
+    ) -> Result<(Vec<Region<'a>>, Vec<Region<'a>>)> {
+        let mut memory = |own: Option<&Message<'a>>, rank: usize, endpoint: &Endpoint| {
+            let map = |shared| {
+                let borrowed = engine.state().ipc.borrow(rank, shared)?;
+                let (region, mapping) =
+                    borrowed.ok_or_else(|| error!(Internal, "a mapping of rank {rank} has gone"))?;
+                mappings.push(mapping);
+                Ok(region)
+            };
+            match (own, &endpoint.shared) {
+                (Some(own), _) => Ok(own.parts.clone()),
+                (None, Some(shared)) => shared.iter().map(map).collect(),
+                (None, None) => Err(error!(Internal, "rank {rank} has not shared its memory")),
+            }
+        };
+        Ok((memory(send, self.id.sender, self.source)?, memory(receive, self.id.receiver, self.target)?))
     }
 
     /// `None` if this rank has nothing to do for the piece: it is empty, or of two other ranks that do without their leader.

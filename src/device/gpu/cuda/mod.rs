@@ -8,6 +8,7 @@ mod driver;
 mod energy;
 mod nvrtc;
 mod pointer;
+mod signal;
 mod toolkit;
 
 use std::ffi::{CStr, c_void};
@@ -23,6 +24,7 @@ use super::compiler::Compiler;
 use super::vendor::{Blas, Context, Kind, Pointer, Vendor, filled, written};
 use crate::device::info::{Backend, DeviceInfo};
 use crate::device::launch::Launch;
+use crate::device::signal::Signal;
 use crate::error::{Result, error};
 use crate::memory::{Handle, RectCopy, Region};
 
@@ -220,6 +222,7 @@ impl Context for Primary {
                 Kind::Stream => cu!(cuStreamDestroy_v2(handle as _)),
                 Kind::Event => cu!(cuEventDestroy_v2(handle as _)),
                 Kind::Module => cu!(cuModuleUnload(handle as _)),
+                Kind::Graph => cu!(cuGraphExecDestroy(handle as _)),
             }
         }
     }
@@ -285,6 +288,35 @@ impl Context for Primary {
 
     unsafe fn wait(&self, stream: usize, event: usize) -> Result<()> {
         unsafe { cu!(cuStreamWaitEvent(stream as _, event as _, 0)) }
+    }
+
+    unsafe fn signal(&self, stream: usize, signals: &[Signal]) -> Option<Result<()>> {
+        Some(unsafe { signal::queue(stream, signals) })
+    }
+
+    unsafe fn is_capturing(&self, stream: usize) -> Result<bool> {
+        filled::<u32>(|status| unsafe { cu!(cuStreamIsCapturing(stream as _, status.cast())) })
+            .map(|status| status != 0)
+    }
+
+    unsafe fn begin_capture(&self, stream: usize) -> Result<()> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        unsafe { cu!(cuStreamBeginCapture_v2(stream as _, mode)) }
+    }
+
+    unsafe fn end_capture(&self, stream: usize) -> Result<usize> {
+        let graph = filled::<usize>(|graph| unsafe { cu!(cuStreamEndCapture(stream as _, graph.cast())) })?;
+        let executable =
+            filled::<usize>(|new| unsafe { cu!(cuGraphInstantiateWithFlags(new.cast(), graph as _, 0)) });
+        unsafe { cu!(cuGraphDestroy(graph as _)) }.and(executable)
+    }
+
+    unsafe fn launch_graph(&self, stream: usize, graph: usize) -> Result<()> {
+        unsafe { cu!(cuGraphLaunch(graph as _, stream as _)) }
+    }
+
+    fn exchange_capture_mode(&self, mut mode: u32) -> Result<u32> {
+        unsafe { cu!(cuThreadExchangeStreamCaptureMode((&raw mut mode).cast())) }.map(|()| mode)
     }
 
     unsafe fn has_run(&self, kind: Kind, handle: usize, blocks: bool) -> Result<bool> {

@@ -4,6 +4,7 @@
 //! hip-sys's `bindgen` feature must stay off: later headers hide `hipGetDeviceProperties`, which is still exported.
 
 mod blas;
+mod graph;
 mod runtime;
 mod status;
 
@@ -240,6 +241,7 @@ impl Context for Ordinal {
                 Kind::Stream => hip!(hipStreamDestroy(handle as _)),
                 Kind::Event => hip!(hipEventDestroy(handle as _)),
                 Kind::Module => hip!(hipModuleUnload(handle as _)),
+                Kind::Graph => graph::destroy(handle),
             }
         }
     }
@@ -307,6 +309,26 @@ impl Context for Ordinal {
 
     unsafe fn wait(&self, stream: usize, event: usize) -> Result<()> {
         unsafe { hip!(hipStreamWaitEvent(stream as _, event as _, 0)) }
+    }
+
+    unsafe fn is_capturing(&self, stream: usize) -> Result<bool> {
+        unsafe { graph::is_capturing(stream) }
+    }
+
+    unsafe fn begin_capture(&self, stream: usize) -> Result<()> {
+        unsafe { graph::begin_capture(stream) }
+    }
+
+    unsafe fn end_capture(&self, stream: usize) -> Result<usize> {
+        unsafe { graph::end_capture(stream) }
+    }
+
+    unsafe fn launch_graph(&self, stream: usize, graph: usize) -> Result<()> {
+        unsafe { graph::launch_graph(stream, graph) }
+    }
+
+    fn exchange_capture_mode(&self, mode: u32) -> Result<u32> {
+        graph::exchange_capture_mode(mode)
     }
 
     unsafe fn has_run(&self, kind: Kind, handle: usize, blocks: bool) -> Result<bool> {

@@ -37,6 +37,7 @@ use super::nccl;
 use crate::device::{Device, Event, Stream};
 use crate::error::{Result, error};
 use crate::memory::{Copies, Export, Memory, PeerArena, Region, ShmSegment, ShmSegmentName, read_private};
+use crate::progress::StreamInRun;
 use crate::transport::transfer::{Direction, Id};
 
 /// How the ranks of a node reach one of them.
@@ -63,6 +64,11 @@ impl IpcName {
         // SAFETY: the bytes are this function's own.
         unsafe { read_private(self.claims.arena().process(), self.address, Region::of_mut(&mut [0])) }.is_ok()
     }
+}
+
+/// Freeing and unmapping wait for the device, which NCCL or an enqueued group may be occupying until this rank does more.
+fn may_wait_for_device() -> bool {
+    nccl::is_idle() && !StreamInRun::exists()
 }
 
 struct Peer {
@@ -237,14 +243,13 @@ impl Ipc {
     /// Recalls and returns memory. `send` gets each message for a peer.
     pub(crate) fn settle_loans(&mut self, mut send: impl FnMut(usize, LoanMessage)) {
         self.exports.take_recalls().for_each(|(peer, id)| send(peer, LoanMessage::Recall(id)));
-        // Unmapping waits for the device, which NCCL may be occupying until this rank does more.
-        if !self.freed_by_peers.is_empty() && nccl::is_idle() {
+        if !self.freed_by_peers.is_empty() && may_wait_for_device() {
             for (peer, id) in self.freed_by_peers.drain(..) {
                 self.peers.opened.get(&peer).inspect(|owner| mapping_cache::close_freed(&owner.arena, id));
                 send(peer, LoanMessage::Returned(id));
             }
         }
-        self.loans.advance(send, nccl::is_idle);
+        self.loans.advance(send, may_wait_for_device);
     }
 
     /// The first step of closing, once all ranks have begun to.

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::call::{call, lock};
 use super::{cray, finalisation, gpu_support};
 use crate::device::Backend;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::progress::Watchdog;
 
 /// MPI's name and version, which it tells at any time.
@@ -30,6 +30,8 @@ pub(crate) struct Library {
     started_here: bool,
     /// MPI's main thread, if the thread level lets no other call MPI.
     only_thread: Option<libc::pthread_t>,
+    /// Whether the thread level is `MPI_THREAD_MULTIPLE`.
+    is_thread_safe: bool,
     world_rank: usize,
     timeout: Duration,
     /// Set when a rank is known to be lost, so that finalising would wait for ever.
@@ -85,6 +87,8 @@ impl Library {
         let library = Arc::new(Self {
             started_here: initialised == 0,
             only_thread: (!any_thread).then(super::call::this_thread),
+            // SAFETY: a constant.
+            is_thread_safe: level >= unsafe { ffi::RSMPI_THREAD_MULTIPLE },
             world_rank: rank as usize,
             timeout,
             broken: false.into(),
@@ -115,6 +119,18 @@ impl Library {
         super::call::check_running()?;
         ensure!(self.only_thread.is_none_or(|main| main == super::call::this_thread()), "{WRONG_THREAD}");
         Ok(())
+    }
+
+    /// Fails unless a thread of the library's may call MPI while the program goes on. A program that has started MPI makes
+    /// calls that do not pass the [`lock`](Self::lock).
+    pub fn allows_progress_thread(&self) -> Result<()> {
+        if self.is_thread_safe || self.started_here && self.only_thread.is_none() {
+            return Ok(());
+        }
+        Err(error!(
+            Unavailable,
+            "MPI's thread level allows no progress thread; initialise MPI with MPI_THREAD_MULTIPLE"
+        ))
     }
 
     /// Whether a host program started MPI.

@@ -175,6 +175,25 @@ impl Nccl {
         self.outcomes.remove(&ticket)
     }
 
+    /// Keeps a communicator of these `members` under the name `context`, until all of them have dropped it.
+    pub(crate) fn retire(&mut self, context: u64, comm: Box<dyn Communicator>, members: &Members) {
+        self.collectives.insert(
+            context,
+            CollectiveEntry { comm, ranks: members.ranks.iter().copied().zip(0..).collect() },
+        );
+    }
+
+    /// An NCCL communicator is freed only when all its ranks have finished with it: until then NCCL's threads may be
+    /// sending what this rank's kernels have long handed over.
+    pub(crate) fn free_unused_comms(&mut self) {
+        let is_unused = |context: &u64, collective: &mut CollectiveEntry| {
+            self.collectives_dropped.get(context) == Some(&collective.ranks.len())
+        };
+        for (context, _) in self.collectives.extract_if(is_unused).collect::<Vec<_>>() {
+            self.collectives_dropped.remove(&context);
+        }
+    }
+
     pub(crate) fn awaited_voter(&self, key: Key) -> Option<usize> {
         self.order.awaited_voter(key)
     }
@@ -255,14 +274,7 @@ impl Nccl {
                 unsafe { comm.collect(&mut self.stream, native, send, recv) }
             }
             Call::OpenCollectiveComm { collective, id, members } => {
-                // An NCCL communicator is freed only when all its ranks have finished with it: until then NCCL's
-                // threads may be sending what this rank's kernels have long handed over.
-                let is_unused = |context: &u64, collective: &mut CollectiveEntry| {
-                    self.collectives_dropped.get(context) == Some(&collective.ranks.len())
-                };
-                for (context, _) in self.collectives.extract_if(is_unused).collect::<Vec<_>>() {
-                    self.collectives_dropped.remove(&context);
-                }
+                self.free_unused_comms();
                 self.next.collective = Some(collective);
                 let comm =
                     super::start::join(&self.device, id, members.own, members.ranks.len(), self.watchdog)?;

@@ -1,11 +1,16 @@
 //! What the carrier needs of an NCCL communicator.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::device::Stream;
 use crate::error::Result;
 use crate::memory::Region;
 use crate::transport::transfer::{Direction, Native};
+
+/// NCCL may take this long to connect to its peers without anything being wrong.
+pub(crate) const LEAST_CONNECTING_TIME: Duration = Duration::from_secs(60);
 
 /// `ncclUniqueId`: 128 bytes, passed by value. One rank makes it, and all that join a communicator pass it.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -31,6 +36,12 @@ pub(crate) struct Message {
 pub(crate) trait Communicator: Send {
     /// Queues sends and receives as one group.
     unsafe fn exchange(&mut self, stream: &mut Stream, messages: &[Message]) -> Result<()>;
+
+    /// The same for a stream that the host does not wait for, and that may be capturing.
+    unsafe fn queue_exchange(&mut self, stream: &mut Stream, messages: &[Message]) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.exchange(stream, messages) }
+    }
 
     /// Queues a collective call on contiguous device memory, of the lengths that the call needs.
     unsafe fn collect(

@@ -21,7 +21,8 @@ mod strict;
 
 pub(crate) use api::{name, version};
 pub(crate) use carrier::{Call, Identity, Nccl, NcclMessage, Ticket};
-pub(crate) use communicator::UniqueId;
+pub(crate) use communicator::{Communicator, LEAST_CONNECTING_TIME, Message, UniqueId};
 pub(crate) use environment::pose_as_own_host;
 pub(crate) use network::why_only_tcp;
 pub(crate) use order::{Members, Verdict, is_idle};
+pub(crate) use start::join;

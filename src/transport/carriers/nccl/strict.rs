@@ -86,7 +86,9 @@ impl Mailboxes {
             Direction::Receive => message.peer * MOST_RANKS + self.rank,
         };
         messages.sort_by_key(|message| std::cmp::Reverse(mailbox(message)));
-        for message @ Message { direction, region, .. } in &messages {
+        for message @ Message { direction, region, .. } in
+            messages.iter().take_while(|_| !self.is_aborted.load(Relaxed))
+        {
             // The word is 0, or the length of the message whose chunk is in the mailbox.
             let (start, len) = (mailbox(message) * MAILBOX, region.len());
             let word = self.segment.word(start);
@@ -145,6 +147,13 @@ impl Communicator for StrictComm {
     unsafe fn exchange(&mut self, stream: &mut Stream, messages: &[Message]) -> Result<()> {
         let messages = messages.to_vec();
         self.begin(stream, move |mailboxes, device| mailboxes.exchange(device, messages))
+    }
+
+    unsafe fn queue_exchange(&mut self, stream: &mut Stream, messages: &[Message]) -> Result<()> {
+        let (mailboxes, device, messages) =
+            (self.mailboxes.clone(), stream.device().clone(), messages.to_vec());
+        // As with NCCL, a group that is aborted merely ends.
+        stream.run_on_host(move || drop(mailboxes.exchange(&device, messages.clone())))
     }
 
     unsafe fn collect(

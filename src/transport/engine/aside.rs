@@ -1,0 +1,69 @@
+//! What a thread may do with an engine while a stream is waiting, and the program may be anywhere. It never waits for the
+//! engine's lock, and never calls the device.
+
+use super::Engine;
+use super::message::ControlMessage;
+use super::state::State;
+use crate::error::{Error, Result};
+
+impl State {
+    /// Acts on the pings and answers that have come, and keeps all other messages for the next round of progress.
+    fn serve_pings(&mut self) -> Result<()> {
+        self.control.receive(&mut self.messages)?;
+        let is_ping = |(_, message): &mut (usize, _)| {
+            matches!(message, ControlMessage::Ping(_) | ControlMessage::Here(..))
+        };
+        for (peer, message) in self.messages.extract_if(.., is_ping) {
+            match message {
+                ControlMessage::Ping(number) => {
+                    self.liveness.on_ping(&mut self.control, &self.setup, peer, number)
+                }
+                ControlMessage::Here(number, is_busy) => self.liveness.on_answer(peer, number, is_busy),
+                _ => {}
+            }
+        }
+        self.flush()
+    }
+}
+
+/// Those that take `may_call_mpi` do less without it, and the others need it.
+impl Engine {
+    /// Has the next thread that uses the engine [`fail`](Self::fail). All ranks are told now, if that is possible.
+    pub(in crate::transport) fn fail_later(&self, failure: &Error, may_call_mpi: bool) {
+        self.core.deferred_failure.get_or_init(|| failure.clone());
+        if let Some(mut state) =
+            self.core.state.try_lock().filter(|state| may_call_mpi && state.failure.is_none())
+        {
+            state.tell_failure(failure);
+        }
+    }
+
+    /// The failure that has poisoned the engine, or is about to. It also answers the ranks that ask whether this one is alive.
+    pub(in crate::transport) fn known_failure(&self, may_call_mpi: bool) -> Option<Error> {
+        self.core.deferred_failure.get().cloned().or_else(|| {
+            let mut state = self.core.state.try_lock()?;
+            if state.failure.is_some() || !may_call_mpi {
+                return state.failure.clone();
+            }
+            state.serve_pings().err().or_else(|| {
+                state.messages.iter().find_map(|(_, message)| match message {
+                    ControlMessage::Failed(failure) => Some(failure.clone()),
+                    _ => None,
+                })
+            })
+        })
+    }
+
+    /// Asks `peers` to answer, and returns the number of this ping.
+    pub(in crate::transport) fn ping(&self, peers: impl IntoIterator<Item = usize>) -> Option<u64> {
+        let state = &mut *self.core.state.try_lock()?;
+        Some(state.liveness.ping(&mut state.control, peers))
+    }
+
+    /// Takes the ranks that have answered that ping out of `silent`, unless another thread has the engine just now.
+    pub(in crate::transport) fn note_answers(&self, ping: u64, silent: &mut Vec<usize>) {
+        if let Some(state) = self.core.state.try_lock() {
+            silent.retain(|&peer| state.liveness.missed(peer, ping));
+        }
+    }
+}
