@@ -702,6 +702,14 @@ module rankweave
   end interface
 
   interface
+    integer(c_int) function rankweave_group_enqueue(group, stream) bind(c)
+      import
+      type(c_ptr), value :: group
+      type(c_ptr), value :: stream
+    end function
+  end interface
+
+  interface
     integer(c_int) function rankweave_group_start(group) bind(c)
       import
       type(c_ptr), value :: group
@@ -743,6 +751,60 @@ module rankweave
     integer(c_int) function rankweave_group_destroy(group) bind(c)
       import
       type(c_ptr), value :: group
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_group_all_to_allv_counted(group, type, width, send, send_capacity, send_counts, &
+        recv, recv_capacity, recv_counts) bind(c)
+      import
+      type(c_ptr), value :: group
+      integer(c_int), value :: type
+      integer(c_int64_t), value :: width
+      type(c_ptr), value :: send
+      integer(c_int64_t), value :: send_capacity
+      type(c_ptr), value :: send_counts
+      type(c_ptr), value :: recv
+      integer(c_int64_t), value :: recv_capacity
+      type(c_ptr), value :: recv_counts
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_group_dispatch(group, experts, choices, type, width, tokens, token_count, id_type, &
+        expert_ids, rows, capacity, counts) bind(c)
+      import
+      type(c_ptr), value :: group
+      integer(c_int), value :: experts
+      integer(c_int), value :: choices
+      integer(c_int), value :: type
+      integer(c_int64_t), value :: width
+      type(c_ptr), value :: tokens
+      integer(c_int64_t), value :: token_count
+      integer(c_int), value :: id_type
+      type(c_ptr), value :: expert_ids
+      type(c_ptr), value :: rows
+      integer(c_int64_t), value :: capacity
+      type(c_ptr), value :: counts
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_group_combine(group, experts, choices, type, width, answers, capacity, id_type, &
+        expert_ids, weights, sums, token_count) bind(c)
+      import
+      type(c_ptr), value :: group
+      integer(c_int), value :: experts
+      integer(c_int), value :: choices
+      integer(c_int), value :: type
+      integer(c_int64_t), value :: width
+      type(c_ptr), value :: answers
+      integer(c_int64_t), value :: capacity
+      integer(c_int), value :: id_type
+      type(c_ptr), value :: expert_ids
+      type(c_ptr), value :: weights
+      type(c_ptr), value :: sums
+      integer(c_int64_t), value :: token_count
     end function
   end interface
 
@@ -971,8 +1033,9 @@ module rankweave
       rankweave_group_reduce_scatter, rankweave_group_all_gather, rankweave_group_all_gatherv, &
       rankweave_group_all_to_allv, rankweave_group_run_plan, rankweave_group_all_to_allv_discover, &
       rankweave_group_route_rows, rankweave_group_route_back, rankweave_group_bind, rankweave_group_custom, &
-      rankweave_group_prepare, rankweave_group_start, rankweave_group_test, rankweave_group_wait, &
-      rankweave_group_wait_timeout, rankweave_group_cancel, rankweave_group_destroy, rankweave_group_connect, &
+      rankweave_group_prepare, rankweave_group_enqueue, rankweave_group_start, rankweave_group_test, &
+      rankweave_group_wait, rankweave_group_wait_timeout, rankweave_group_cancel, rankweave_group_destroy, &
+      rankweave_group_all_to_allv_counted, rankweave_group_dispatch, rankweave_group_combine, rankweave_group_connect, &
       rankweave_connection_destroy, rankweave_group_send_memory, rankweave_group_recv_memory, rankweave_remote_size, &
       rankweave_remote_destroy, rankweave_group_put, rankweave_group_get, rankweave_group_signal, &
       rankweave_group_wait_signal, rankweave_local_shape, rankweave_gemm, rankweave_gemm_with, rankweave_gemm_moduli, &

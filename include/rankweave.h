@@ -223,7 +223,7 @@ int rankweave_all_to_allv_discover(rankweave_context context, int type,
 
 /* Sends each of `rows` rows of `width` elements to the rank that `destinations` names for it. It sets `arrived` as
  * above, to the rows in order of their sender and then in the order that they had there, and `recv_rows` to the number
- * from each rank. `trail` gets the way back, unless it is null. */
+ * from each rank. `trail` gets the way back, unless it is null. Destinations in device memory are sorted there. */
 int rankweave_route_rows(rankweave_context context, int type,
                          const void* send, int64_t rows, int64_t width, const int* destinations,
                          void** arrived, int64_t* recv_rows, rankweave_trail* trail);
@@ -305,6 +305,19 @@ int rankweave_group_custom(rankweave_group group, rankweave_start_function start
  * connection, a remote, a trail or an `arrived` buffer. */
 int rankweave_group_prepare(rankweave_group group);
 
+/* Puts one run of a prepared group on a cudaStream_t or hipStream_t, which may be capturing, and returns at once. All ranks
+ * of the group must make that run on a stream too. On the CPU `stream` must be null, and the call makes the whole run.
+ *
+ * If a peer does not come in time, the stream goes on, what was to be received is not specified, and the context is poisoned.
+ * So call rankweave_group_wait before you trust a result. It waits for the enqueued runs, and may be called at any time.
+ *
+ * Launch a graph only in order with the group's other runs. It must have finished before the group is started, waited for or
+ * destroyed. Destroy the graph first.
+ *
+ * It refuses a group with puts, gets, signals or custom operations. If MPI has to carry some of the data, as it does all host
+ * memory, MPI must have been started with MPI_THREAD_MULTIPLE. Over NCCL, the first call waits for the peers to make theirs. */
+int rankweave_group_enqueue(rankweave_group group, void* stream);
+
 /* Starts the operations. They advance during rankweave_group_test, and during every call of this thread that waits. */
 int rankweave_group_start(rankweave_group group);
 
@@ -312,7 +325,7 @@ int rankweave_group_start(rankweave_group group);
 int rankweave_group_test(rankweave_group group, int* has_ended);
 
 /* Returns when all operations have ended. It starts a group that runs once, if need be. A prepared group must have been
- * started since its last wait. */
+ * started since its last wait, unless it has ever been enqueued. */
 int rankweave_group_wait(rankweave_group group);
 
 /* As rankweave_group_wait, for at most `seconds`. If they run out, it sets `has_ended` to 0, and the group goes on. */
@@ -324,6 +337,36 @@ int rankweave_group_cancel(rankweave_group group);
 
 /* Cancels the group, and frees it. */
 int rankweave_group_destroy(rankweave_group group);
+
+/* ---- Sizes in device memory ----
+ *
+ * These operations read their counts or expert numbers anew in each run, so their group must be prepared. All their pointers
+ * are to device memory, and a row has `width` elements. They are collective, and follow the group's other operations in the
+ * order in which they were recorded.
+ *
+ * If a count or a number is wrong, or a capacity is too small, the run moves nothing on any rank, and sets the received counts
+ * to 0. The next rankweave_group_wait returns the same RANKWEAVE_INVALID on all ranks, and the group still works. */
+
+/* An all_to_allv whose parts follow each other in order of rank. Capacities and counts are of rows. */
+int rankweave_group_all_to_allv_counted(rankweave_group group, int type, int64_t width,
+                                        const void* send, int64_t send_capacity, const int64_t* send_counts,
+                                        void* recv, int64_t recv_capacity, int64_t* recv_counts);
+
+/* Sends each token, a row, to the `choices` experts that `expert_ids` names for it. `id_type` is RANKWEAVE_I32 or
+ * RANKWEAVE_I64, and -1 drops a choice. Expert e is on rank e / (experts / ranks).
+ *
+ * `rows` has room for `capacity`, and gets them by local expert, then by the rank that they come from, and then in the order
+ * that they had there. `counts` gets the number for each local expert. */
+int rankweave_group_dispatch(rankweave_group group, int experts, int choices, int type, int64_t width,
+                             const void* tokens, int64_t token_count, int id_type, const void* expert_ids,
+                             void* rows, int64_t capacity, int64_t* counts);
+
+/* The way back, with the same `expert_ids`. `answers` has a row for each that the dispatch has brought, and `sums` gets one for
+ * each token: its answers times their `weights`, added in the order of its choices. `type` is RANKWEAVE_F16, RANKWEAVE_BF16 or
+ * RANKWEAVE_F32, whose weights and sums are computed as floats, or RANKWEAVE_F64, with weights of that type. */
+int rankweave_group_combine(rankweave_group group, int experts, int choices, int type, int64_t width,
+                            const void* answers, int64_t capacity, int id_type, const void* expert_ids,
+                            const void* weights, void* sums, int64_t token_count);
 
 /* ---- One-sided access ----
  *

@@ -35,6 +35,8 @@ LISTS = {"recv_counts", "recv_rows", "matrices"}
 FACTORS = {"alpha", "beta"}
 # Pointers to elements of the call's `type`.
 DATA = {"data", "send", "recv"}
+# Functions whose pointers are all to device memory, and so are never Fortran's arrays.
+ON_DEVICE = {"group_all_to_allv_counted", "group_dispatch", "group_combine"}
 # Fields that do not start as 0.
 DEFAULTS = {"storage": "RANKWEAVE_COLUMN_MAJOR"}
 
@@ -66,11 +68,17 @@ class Function:
 
     def data(self) -> list[Argument]:
         """The arguments that an array can stand for."""
-        is_typed = Argument("int", "type") in self.arguments
+        is_typed = Argument("int", "type") in self.arguments and self.name not in ON_DEVICE
         return [argument for argument in self.arguments if is_typed and argument.name in DATA]
 
     def needs_wrapper(self) -> bool:
         return self.name in WRAPPED_BY_HAND or any("char" in argument.c_type for argument in self.arguments)
+
+
+def parse_arguments(function: str, text: str) -> list[Argument]:
+    if function in ON_DEVICE:
+        text = text.replace("int64_t*", "void*")
+    return [Argument(*one) for one in re.findall(r"\s*([^,]+) (\w+)", text)]
 
 
 class Header:
@@ -83,7 +91,7 @@ class Header:
         self.callbacks = set(re.findall(r"typedef \w+ \(\*(\w+)\)", text))
         self.structs: dict[str, str] = dict(re.findall(r"typedef struct (\w+) \{(.*?)\}", text, re.DOTALL))
         self.functions = [
-            Function(result, name, [Argument(*one) for one in re.findall(r"\s*([^,]+) (\w+)", arguments)])
+            Function(result, name, parse_arguments(name, arguments))
             for result, name, arguments in re.findall(
                 r"^(int|const char\*) rankweave_(\w+)\((.*?)\);", text, re.MULTILINE | re.DOTALL
             )

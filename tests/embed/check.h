@@ -18,6 +18,8 @@ enum { MOST_RANKS = 8 };
 
 static rankweave_context context;
 static int rank, size;
+/* What `start` asks of MPI. */
+static int thread_level = MPI_THREAD_SINGLE;
 /* What a failure is to say besides its line. */
 static char situation[100];
 
@@ -29,7 +31,9 @@ static inline void expect(const char* file, int line, int status, int expected, 
 }
 
 static inline void start(int* argc, char*** argv) {
-    MPI_Init(argc, argv);
+    int provided;
+    MPI_Init_thread(argc, argv, thread_level, &provided);
+    HOLDS(provided == thread_level);
     OK(rankweave_init(MPI_COMM_WORLD, (*argv)[1], &context));
     OK(rankweave_rank(context, &rank));
     OK(rankweave_size(context, &size));

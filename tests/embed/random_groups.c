@@ -1,7 +1,7 @@
 /* Random operations through the C interface, against a plain model: random_groups OPTIONS FIRST_SEED SEEDS [PLAN.json]
  *
  * Each seed gives a list of operations, which run as blocking calls, as a group, or as a prepared group that runs
- * several times on new data. All ranks draw the operations from one generator. Each draws from another where its own
+ * several times on new data: from the host, or also on a stream and, with CUDA, from a graph. All ranks draw the operations from one generator. Each draws from another where its own
  * data lies, and with what gaps. Every input is a function of its place, so a rank knows what the others send. After a
  * run, every byte of every allocation must be as the model says, also in the gaps.
  *
@@ -10,7 +10,7 @@
 #include "check.h"
 
 enum { SEND, BARRIER, BROADCAST, ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_GATHERV, ALL_TO_ALLV, RUN_PLAN, KINDS };
-enum { BLOCKING, ONCE, PREPARED, MODES };
+enum { BLOCKING, ONCE, PREPARED, ON_STREAM, MODES };
 enum { MOST_OPERATIONS = 12, NO_GAPS = 0, ANY_GAPS = -1 };
 
 static const struct Type {
@@ -321,10 +321,31 @@ static void issue(rankweave_group group, Operation* op) {
 static void run(rankweave_group group) {
     int has_ended = 0;
     const int way = below(&own, 4);
-    if (way < 2 || mode == PREPARED) OK(rankweave_group_start(group));
+    if (way < 2 || mode >= PREPARED) OK(rankweave_group_start(group));
     while (way == 0 && !has_ended) OK(rankweave_group_test(group, &has_ended));
     while (way == 2 && !has_ended) OK(rankweave_group_wait_timeout(group, 1e-3, &has_ended));
     if (way != 2) OK(rankweave_group_wait(group));
+}
+
+static void run_on_stream(rankweave_group group, int is_replayed) {
+#ifdef WITH_CUDA
+    cudaStream_t stream;
+    cudaGraph_t graph;
+    cudaGraphExec_t replay;
+    HOLDS(cudaStreamCreate(&stream) == cudaSuccess);
+    if (is_replayed) HOLDS(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
+    OK(rankweave_group_enqueue(group, stream));
+    if (is_replayed) {
+        HOLDS(cudaStreamEndCapture(stream, &graph) == cudaSuccess && cudaGraphInstantiateWithFlags(&replay, graph, 0) == cudaSuccess);
+        HOLDS(cudaGraphLaunch(replay, stream) == cudaSuccess && cudaStreamSynchronize(stream) == cudaSuccess);
+        HOLDS(cudaGraphExecDestroy(replay) == cudaSuccess && cudaGraphDestroy(graph) == cudaSuccess);
+    }
+    HOLDS(cudaStreamDestroy(stream) == cudaSuccess);
+#else
+    (void)is_replayed;
+    OK(rankweave_group_enqueue(group, NULL));
+#endif
+    OK(rankweave_group_wait(group));
 }
 
 static void try_seed(int seed) {
@@ -335,11 +356,13 @@ static void try_seed(int seed) {
     snprintf(situation, sizeof situation, "seed %d", seed);
     OK(rankweave_group_create(context, &group));
     for (int at = 0; at < count; ++at) draw(&ops[at]);
-    for (int turn = 0; turn < (mode == PREPARED ? 3 : 1); ++turn) {
+    for (int turn = 0; turn < (mode >= PREPARED ? 3 : 1); ++turn) {
         for (int at = 0; at < count; ++at) refill(&ops[at]);
         for (int at = 0; at < count && turn == 0; ++at) issue(group, &ops[at]);
-        if (mode == PREPARED && turn == 0) OK(rankweave_group_prepare(group));
-        run(group);
+        if (mode >= PREPARED && turn == 0) OK(rankweave_group_prepare(group));
+        const int way = mode == ON_STREAM ? (seed / MODES + turn) % 3 : 0;
+        if (way == 0) run(group);
+        else run_on_stream(group, way == 2);
         for (int at = 0; at < count; ++at) {
             Operation* op = &ops[at];
             snprintf(situation, sizeof situation, "seed %d, run %d, operation %d of kind %d", seed, turn, at, op->kind);
@@ -356,6 +379,7 @@ static void try_seed(int seed) {
 
 int main(int argc, char** argv) {
     HOLDS(argc == 4 || argc == 5);
+    thread_level = MPI_THREAD_MULTIPLE;
     start(&argc, &argv);
     OK(rankweave_plan_parse("{\"name\": \"bruck\", \"collective\": \"alltoallv\", \"algorithm\": \"bruck\"}", &bruck));
     if (argc == 5) OK(rankweave_plan_load(argv[4], &allreduce));

@@ -136,6 +136,16 @@ class Languages(Installed):
         for runtime in runtimes():
             self.assertEqual(self.launch(3, "./program", f"{runtime}; timeout=1m"), "passed\n" * 3)
 
+    def test_enqueuing_and_sizes_on_the_device(self):
+        self.compile("mpicc", HERE / "streams.c")
+        for runtime in runtimes():
+            self.assertEqual(self.launch(2, "./program", f"{runtime}; timeout=1m"), "passed\n" * 2)
+
+    @needs("gfortran")
+    def test_the_same_from_fortran(self):
+        self.compile("mpifort", *self.flags("--variable=fortran_module"), HERE / "experts.f90")
+        self.assertEqual(self.launch(1, "./program"), "passed\n")
+
     @needs("gfortran")
     def test_fortran_strings_and_factors_are_converted(self):
         self.compile("mpifort", *self.flags("--variable=fortran_module"), HERE / "factors.f90")

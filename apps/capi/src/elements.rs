@@ -13,6 +13,7 @@ use crate::header::{RANKWEAVE_MAX, RANKWEAVE_MIN, RANKWEAVE_PRODUCT, RANKWEAVE_S
 /// |---|---|---|
 /// | `scalar` | The four types of a product | That type |
 /// | `reduced` | Every type | That type |
+/// | `index` | The two types of expert numbers | That type |
 /// | `moved` | Every type | One with its size and alignment, so that the library has fewer copies of `$body` |
 macro_rules! with_type {
     (scalar $code:expr, $T:ident => $body:expr) => {
@@ -27,6 +28,9 @@ macro_rules! with_type {
             RANKWEAVE_F16 => weave::half::f16, RANKWEAVE_BF16 => weave::half::bf16,
             RANKWEAVE_F32 => f32, RANKWEAVE_F64 => f64,
             RANKWEAVE_C64 => weave::num_complex::Complex32, RANKWEAVE_C128 => weave::num_complex::Complex64)
+    };
+    (index $code:expr, $T:ident => $body:expr) => {
+        with_type!(@ $code, $T => $body, "type of expert numbers"; RANKWEAVE_I32 => i32, RANKWEAVE_I64 => i64)
     };
     (moved $code:expr, $T:ident => $body:expr) => {
         with_type!(@ $code, $T => $body, "type";

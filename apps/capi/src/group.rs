@@ -1,7 +1,7 @@
 //! The life of a group: recording, running and ending.
 
 use std::cell::RefCell;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -41,6 +41,10 @@ enum Stage {
         group: PreparedGroup<'static>,
         /// Whether a run has been started that no wait has seen end.
         is_awaited: bool,
+        /// Whether it has been enqueued, so that a graph may have run it at any time.
+        is_enqueued: bool,
+        /// On the CPU: the failure of an enqueued run, which a GPU would report at the next wait.
+        unreported: Option<Error>,
     },
 }
 
@@ -123,7 +127,8 @@ impl Entry {
         ensure!(matches!(self.stage, Stage::Recording), "the group has been started or prepared already");
         match std::mem::take(&mut self.recording.group).prepare() {
             Ok(group) => {
-                self.stage = Stage::Prepared { group, is_awaited: false };
+                self.stage =
+                    Stage::Prepared { group, is_awaited: false, is_enqueued: false, unreported: None };
                 self.recording.deliver(&self.context)
             }
             Err(failure) => self.end(Err(failure)),
@@ -133,7 +138,7 @@ impl Entry {
     #[inline]
     fn start(&mut self) -> Result<()> {
         match &mut self.stage {
-            Stage::Prepared { group, is_awaited } => {
+            Stage::Prepared { group, is_awaited, .. } => {
                 self.context.catch_up()?;
                 group.start()?;
                 *is_awaited = true;
@@ -151,6 +156,33 @@ impl Entry {
         Ok(())
     }
 
+    /// # Safety
+    /// As the header says.
+    unsafe fn enqueue(&mut self, stream: *mut c_void) -> Result<()> {
+        let Stage::Prepared { group, is_enqueued, unreported, .. } = &mut self.stage else {
+            return Err(invalid("only a prepared group can be enqueued: call rankweave_group_prepare first"));
+        };
+        *is_enqueued = true;
+        // SAFETY, for all blocks: passed on to the caller.
+        let adopt = || unsafe { self.context.comm.device().adopt_stream(stream) };
+        if self.context.is_cpu {
+            // The program's "kernels" are its own code, so the run must have ended before that goes on.
+            adopt()?;
+            ensure!(group.test() != Status::InProgress, "the prepared group has a run that has not ended");
+            return match group.run() {
+                Err(fault) if fault.is_agreed() && fault.kind() == ErrorKind::Invalid => {
+                    unreported.get_or_insert(fault);
+                    Ok(())
+                }
+                outcome => outcome,
+            };
+        }
+        match self.context.stream.try_lock().filter(|own| own.as_raw() == stream) {
+            Some(mut own) => unsafe { group.enqueue(&mut own) },
+            None => unsafe { group.enqueue(&mut adopt()?) },
+        }
+    }
+
     /// Delivers the results of a group that runs once, and lets go of its memory.
     fn end(&mut self, outcome: Result<()>) -> Result<()> {
         let outcome = outcome.and(self.recording.deliver(&self.context));
@@ -163,6 +195,7 @@ impl Entry {
     #[inline]
     fn advance(&mut self, until: Until) -> Option<Result<()>> {
         match &mut self.stage {
+            Stage::Prepared { unreported: unreported @ Some(_), .. } => unreported.take().map(Err),
             Stage::Prepared { group, .. } => {
                 let status = match until {
                     Until::Now => group.test(),
@@ -201,9 +234,9 @@ impl Entry {
         match self.stage {
             Stage::Recording => self.start()?,
             // Otherwise a forgotten start would leave the old data in place, without a word.
-            Stage::Prepared { is_awaited, .. } => {
+            Stage::Prepared { is_awaited, is_enqueued, .. } => {
                 ensure!(
-                    is_awaited,
+                    is_awaited || is_enqueued,
                     "the prepared group has no run to wait for: call rankweave_group_start first"
                 )
             }
@@ -252,6 +285,10 @@ exported! {
 
     fn rankweave_group_start(group: rankweave_group) {
         with_entry(group, Entry::start)
+    }
+
+    fn rankweave_group_enqueue(group: rankweave_group, stream: *mut c_void) {
+        with_entry(group, |entry| entry.enqueue(stream))
     }
 
     fn rankweave_group_test(group: rankweave_group, has_ended: *mut c_int) {

@@ -13,6 +13,7 @@ mod buffers;
 mod call;
 mod collectives;
 mod context;
+mod counted;
 mod custom;
 mod data;
 mod elements;

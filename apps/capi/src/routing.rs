@@ -5,13 +5,14 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use weave::{DeviceBuffer, Element, Group, Parts, Pending, Received, Result, Routed, Trail};
+use weave::{DeviceBuffer, Element, Group, Parts, Pending, Received, Result, Routed, Trail, View};
 
-use crate::arguments::{Later, LaterCounts, area, array, natural, naturals, rank};
+use crate::arguments::{Later, LaterCounts, area, natural, naturals, rank};
 use crate::boundary::exported;
 use crate::buffers;
 use crate::call::{Call, Checked, Data, Division, Len, collective};
 use crate::context::Context;
+use crate::data::Rows;
 use crate::elements::{Kind, with_type};
 use crate::handles::Handles;
 use crate::header::{rankweave_context, rankweave_trail};
@@ -74,11 +75,38 @@ unsafe fn discover<T: Element>(
     ))
 }
 
+enum Destinations {
+    OnHost(Vec<usize>),
+    OnDevice(View<'static, c_int>),
+}
+
+impl Destinations {
+    unsafe fn read(call: &mut Call<'_>, start: *const c_int, rows: usize) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        let view = unsafe { Rows::<c_int>::line(start.cast(), rows).view(call.context, "destinations") }?;
+        let Some(list) = view.into_slice() else {
+            call.recording.iter_mut().for_each(|recording| recording.keep_buffer_at(start.addr()));
+            return Ok(Self::OnDevice(view));
+        };
+        list.iter()
+            .map(|&to| rank("destinations", to, call.context.ranks))
+            .collect::<Result<_>>()
+            .map(Self::OnHost)
+    }
+
+    fn len(&self) -> usize {
+        match self {
+            Self::OnHost(list) => list.len(),
+            Self::OnDevice(view) => view.len(),
+        }
+    }
+}
+
 unsafe fn route_rows<T: Element>(
     call: &mut Call<'_>,
     send: Data,
     width: usize,
-    destinations: Vec<usize>,
+    destinations: Destinations,
     arrival: Arrival,
     way_back: Option<Later<rankweave_trail>>,
 ) -> Checked {
@@ -88,8 +116,14 @@ unsafe fn route_rows<T: Element>(
     let rows = unsafe { rows.reshaped(rows_sent, width).view(call.context, send.name) }?;
     Ok(make(
         call,
-        |group| group.route_rows(comm, rows, destinations.clone()),
-        || comm.route_rows(rows, &destinations),
+        |group| match &destinations {
+            Destinations::OnHost(list) => group.route_rows(comm, rows, list.clone()),
+            Destinations::OnDevice(view) => group.route_rows_on_device(comm, rows, *view),
+        },
+        || match &destinations {
+            Destinations::OnHost(list) => comm.route_rows(rows, list),
+            Destinations::OnDevice(view) => comm.route_rows_on_device(rows, *view),
+        },
         move |context, Routed { rows, from, trail, .. }| {
             arrival.set(context, rows, &from)?;
             if let Some(way_back) = &way_back {
@@ -176,8 +210,7 @@ collective! {
             counts: LaterCounts::new("recv_rows", recv_rows, ranks)?,
         };
         let trail = (!trail.is_null()).then(|| Later::new("trail", trail, null_mut())).transpose()?;
-        let destinations = array("destinations", destinations, natural("rows", rows)?)?;
-        let destinations = destinations.iter().map(|&to| rank("destinations", to, ranks)).collect::<Result<_>>()?;
+        let destinations = Destinations::read(call, destinations, natural("rows", rows)?)?;
         let (send, width) = (Data::input("send", kind, send), natural("width", width)?);
         with_type!(moved kind.element, T => route_rows::<T>(call, send, width, destinations, arrival, trail))
     }
