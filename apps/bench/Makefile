@@ -13,7 +13,7 @@ LIBS := -L$(LIB) -Wl,-rpath,$(abspath $(LIB)) -lrankweave -lm
 ifneq ($(wildcard $(CUDA_HOME)/bin/nvcc),)
 SOURCES += $(wildcard gpu*.c) $(OUT)/bench-kernels.o
 CUDA_FLAGS := -DWITH_CUDA -isystem $(CUDA_HOME)/include
-LIBS += -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublas -lcudart -lstdc++
+LIBS += -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib64/stubs -lcublas -lcudart -lcuda -lstdc++
 endif
 
 $(OUT)/rankweave-bench: $(SOURCES) $(wildcard *.h) $(INCLUDE)/rankweave.h

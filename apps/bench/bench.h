@@ -49,7 +49,8 @@ typedef struct {
     const char* name;
     void* state;
     void (*reset)(void* state);     /* Gives it new data before a batch of steps. */
-    void (*step)(void* state);      /* Does the work once. Only this is timed. */
+    void (*step)(void* state);      /* Does the work once. Only this and `finish` are timed. */
+    void (*finish)(void* state);    /* Waits for the steps of a batch, or is null. */
     int64_t (*verify)(void* state); /* Counts the wrong results of the batch. */
     int most_steps;                 /* In one batch, or 0 for no limit. */
     double seconds;                 /* For one step. time_methods sets it. */
@@ -83,5 +84,7 @@ void cpu_exchange_cases(rankweave_context context);
 void gpu_all_to_allv_cases(rankweave_context context);
 void gpu_all_reduce_cases(rankweave_context context);
 void gpu_gemm_cases(rankweave_context context);
+void gpu_stream_cases(rankweave_context context);
+void gpu_expert_cases(rankweave_context context);
 
 #endif

@@ -55,10 +55,10 @@ void cpu_all_reduce_cases(rankweave_context context) {
 
     enum { OWN, LIBRARY, PREPARED, BY_MPI };
     Method methods[] = {
-        [OWN] = {"own, one-off", &own, reset, one_off, verify, 0, 0},
-        [LIBRARY] = {"library, one-off", &library, reset, one_off, verify, 0, 0},
-        [PREPARED] = {"own, prepared", &own, reset, prepared, verify, 0, 0},
-        [BY_MPI] = {"MPI_Allreduce", &own, reset, by_mpi, verify, 0, 0},
+        [OWN] = {"own, one-off", &own, reset, one_off, NULL, verify, 0, 0},
+        [LIBRARY] = {"library, one-off", &library, reset, one_off, NULL, verify, 0, 0},
+        [PREPARED] = {"own, prepared", &own, reset, prepared, NULL, verify, 0, 0},
+        [BY_MPI] = {"MPI_Allreduce", &own, reset, by_mpi, NULL, verify, 0, 0},
     };
     time_methods(name, methods, COUNT(methods));
     for (int i = 0; i < BY_MPI; i++) report(name, &methods[i], &methods[BY_MPI], 1, 0.7);

@@ -10,7 +10,7 @@
 static const char USAGE[] =
     "usage: rankweave-bench [--json] [--tiny] [--options OPTIONS] [NAME...]\n"
     "\n"
-    "  NAME       Runs only the cases whose names contain it: cpu/, gpu/, host/, cpu/halo, gpu/gemm/4096\n"
+    "  NAME       Runs only the cases whose names contain it: cpu/, gpu/, host/, stream/, cpu/halo, gpu/gemm/4096\n"
     "  --json     Prints one object on each line\n"
     "  --tiny     Uses small sizes and few repeats, to test the program\n"
     "  --options  Passes keys of a job's [runtime] table to rankweave_init: \"transport=mpi\"\n";
@@ -27,6 +27,8 @@ static void run_gpu_cases(void) {
     const rankweave_context context = open_gpu_context();
     gpu_all_reduce_cases(context);
     gpu_gemm_cases(context);
+    gpu_stream_cases(context);
+    gpu_expert_cases(context);
     /* These come last. A CUDA-aware MPI keeps its mappings of their buffers, which can get in the way of Rankweave's. */
     gpu_all_to_allv_cases(context);
     CHECK(rankweave_destroy(context));
@@ -53,7 +55,7 @@ int main(int argc, char** argv) {
     if (all_have_gpus) {
         run_gpu_cases();
     } else if (rank == 0) {
-        fputs("The gpu/ and host/ cases are skipped: they need a build with CUDA, and a GPU\n", stderr);
+        fputs("The gpu/, host/ and stream/ cases are skipped: they need a build with CUDA, and a GPU\n", stderr);
     }
     if (selected_cases == 0 && rank == 0) fputs("rankweave-bench: no case has run\n", stderr);
     MPI_Finalize();

@@ -17,6 +17,7 @@ static double time_batch(const char* name, const Method* method, int steps) {
     MPI_Barrier(MPI_COMM_WORLD);
     const double start = MPI_Wtime();
     for (int i = 0; i < steps; i++) method->step(method->state);
+    if (method->finish) method->finish(method->state);
     double seconds = MPI_Wtime() - start;
     /* This also keeps a rank's verifying from taking a shared GPU while another is still being timed. */
     MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
