@@ -309,7 +309,7 @@ int rankweave_group_prepare(rankweave_group group);
  * of the group must make that run on a stream too. On the CPU `stream` must be null, and the call makes the whole run.
  *
  * If a peer does not come in time, the stream goes on, what was to be received is not specified, and the context is poisoned.
- * So call rankweave_group_wait before you trust a result. It waits for the enqueued runs, and may be called at any time.
+ * So call rankweave_group_wait before you trust a result. It waits for the enqueued runs, and needs no start before it.
  *
  * Launch a graph only in order with the group's other runs. It must have finished before the group is started, waited for or
  * destroyed. Destroy the graph first.

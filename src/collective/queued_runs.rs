@@ -82,11 +82,12 @@ impl Bound<'_> {
         self.comm.engine().check_usable()?;
         let is_capturing = stream.is_capturing()?;
         if !self.program.is_lowered() {
-            // The peers cannot know of a failure here.
-            self.start_nccl(is_capturing).map_err(|failure| self.comm.engine().fail(failure))??;
-            device
-                .despite_captures(|| self.program.lower())
-                .map_err(|failure| self.comm.engine().fail(failure))?;
+            let engine = self.comm.engine().clone();
+            device.despite_captures(|| {
+                // The peers cannot know of these failures.
+                self.start_nccl(is_capturing).map_err(|failure| engine.fail(failure))??;
+                self.program.lower().map_err(|failure| engine.fail(failure))
+            })?;
         }
         // SAFETY: passed on to the caller.
         unsafe { self.program.enqueue(stream, is_capturing) }
@@ -94,10 +95,14 @@ impl Bound<'_> {
 }
 
 impl QueuedRuns<'_> {
+    pub fn can_be_enqueued(&self) -> Result<()> {
+        self.refusal.clone().map_or(Ok(()), Err)
+    }
+
     /// # Safety
     /// As for [`Program::enqueue`].
     pub unsafe fn enqueue(&mut self, stream: &mut Stream) -> Result<()> {
-        self.refusal.clone().map_or(Ok(()), Err)?;
+        self.can_be_enqueued()?;
         let Some(bound) = &mut self.bound else { return Ok(()) };
         bound.program.failure().map_or(Ok(()), Err)?;
         self.is_used = true;

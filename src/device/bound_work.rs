@@ -171,17 +171,17 @@ pub(crate) struct CapturedWork(Box<dyn RawGraph>);
 impl Stream {
     pub(crate) unsafe fn launch_bound(&mut self, kernel: &BoundKernel) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { self.raw().launch_bound(kernel) }
+        unsafe { self.raw_detached().launch_bound(kernel) }
     }
 
     pub(crate) unsafe fn signal(&mut self, signals: &[Signal]) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { self.raw().signal(signals) }
+        unsafe { self.raw_detached().signal(signals) }
     }
 
     /// Queues host code in place of a kernel. A GPU refuses.
     pub(crate) fn run_on_host(&mut self, work: impl FnMut() + Send + 'static) -> Result<()> {
-        self.raw().run_on_host(Box::new(work))
+        self.raw_detached().run_on_host(Box::new(work))
     }
 
     pub(crate) fn is_capturing(&mut self) -> Result<bool> {
@@ -199,7 +199,7 @@ impl Stream {
     /// The work must have been captured on this stream.
     pub(crate) unsafe fn launch_graph(&mut self, work: &CapturedWork) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { self.raw().launch_graph(&*work.0) }
+        unsafe { self.raw_detached().launch_graph(&*work.0) }
     }
 }
 

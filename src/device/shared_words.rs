@@ -1,7 +1,9 @@
 //! Words in shared host memory, for the hosts and the streams of several ranks.
 
-use std::sync::OnceLock;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
 
 use super::Device;
 use crate::error::Result;
@@ -9,9 +11,9 @@ use crate::memory::{Memory, ShmSegment, ShmSegmentName};
 
 /// They start as 0, and are pinned when a stream first needs them.
 pub(crate) struct SharedWords {
-    // The first field, so that the memory is unpinned before it is unmapped. It stays `None` if streams run on the host.
+    /// It stays `None` if streams run on the host.
     pinned: OnceLock<Option<Box<dyn Memory>>>,
-    segment: ShmSegment,
+    segment: Arc<ShmSegment>,
     pub name: ShmSegmentName,
     device: Device,
 }
@@ -19,12 +21,17 @@ pub(crate) struct SharedWords {
 impl SharedWords {
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
         let (segment, name) = ShmSegment::new(bytes)?;
-        Ok(Self { pinned: OnceLock::new(), segment, name, device: device.clone() })
+        Ok(Self { pinned: OnceLock::new(), segment: segment.into(), name, device: device.clone() })
     }
 
     /// Maps those of another rank.
     pub fn join(device: &Device, name: ShmSegmentName) -> Result<Self> {
-        Ok(Self { pinned: OnceLock::new(), segment: ShmSegment::join(name)?, name, device: device.clone() })
+        Ok(Self {
+            pinned: OnceLock::new(),
+            segment: ShmSegment::join(name)?.into(),
+            name,
+            device: device.clone(),
+        })
     }
 
     /// The word at this byte offset.
@@ -43,5 +50,34 @@ impl SharedWords {
         }
         let pinned = self.pinned.get().and_then(Option::as_deref);
         Ok(pinned.map_or(all.address(), Memory::address) + offset)
+    }
+}
+
+/// Words that have been dropped, and are still pinned. The fields drop in this order.
+struct Dropped {
+    _pinned: Box<dyn Memory>,
+    _segment: Arc<ShmSegment>,
+}
+
+static DROPPED: Mutex<Vec<Dropped>> = Mutex::new(Vec::new());
+static HAS_DROPPED: AtomicBool = AtomicBool::new(false);
+
+impl Drop for SharedWords {
+    fn drop(&mut self) {
+        if let Some(pinned) = self.pinned.take().flatten() {
+            DROPPED.lock().push(Dropped { _pinned: pinned, _segment: self.segment.clone() });
+            HAS_DROPPED.store(true, Ordering::Release);
+        }
+    }
+}
+
+impl SharedWords {
+    /// Frees those that have been dropped. Unpinning may wait for the device, so it is put off unless `may_wait` says yes.
+    #[inline]
+    pub fn free_dropped(may_wait: fn() -> bool) {
+        if HAS_DROPPED.load(Ordering::Relaxed) && may_wait() && HAS_DROPPED.swap(false, Ordering::Acquire) {
+            let dropped = std::mem::take(&mut *DROPPED.lock());
+            drop(dropped);
+        }
     }
 }

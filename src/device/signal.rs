@@ -5,14 +5,15 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 use crate::progress::{Backoff, Pace};
 
-/// One operation on an aligned 64-bit word, at the address that the stream's device sees.
+/// One operation on an aligned 64-bit word, at the address that the stream's device sees. Whoever sees a write also sees the
+/// stream's earlier work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Signal {
     /// Holds the stream until the word, taken as signed, is at least `least`.
     Wait { address: usize, least: i64 },
-    /// Writes the word's lower half alone. If it `publishes`, whoever sees it also sees the stream's earlier work.
-    SetLower { address: usize, value: u32, publishes: bool },
-    /// Writes the whole word, and publishes.
+    /// Writes the word's lower half alone.
+    SetLower { address: usize, value: u32 },
+    /// Writes the whole word.
     Set { address: usize, value: u64 },
 }
 
@@ -29,7 +30,7 @@ impl Signal {
                     backoff.pause(Pace::Idle);
                 }
             }
-            Self::SetLower { address, value, .. } => {
+            Self::SetLower { address, value } => {
                 let replaced = |old: u64| Some(old >> 32 << 32 | u64::from(value));
                 let _ = word(address).fetch_update(AcqRel, Acquire, replaced);
             }

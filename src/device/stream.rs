@@ -176,6 +176,13 @@ impl Stream {
         &self.device
     }
 
+    /// The queue, for work that nothing waits for. The library's own streams then wait when they are dropped, so that none
+    /// is reused while it is blocked.
+    pub(super) fn raw_detached(&mut self) -> &mut dyn RawQueue {
+        self.is_detached |= !matches!(self.kind, Kind::Adopted);
+        self.raw()
+    }
+
     pub(super) fn raw(&mut self) -> &mut dyn RawQueue {
         self.raw.as_deref_mut().expect("a stream keeps its queue until it drops")
     }

@@ -27,7 +27,8 @@ macro_rules! weighted {
 weighted!(f16: f32, bf16: f32, f32: f32, f64: f64);
 
 /// These calls read their sizes from device memory anew in each run, so their group must be [prepared](Self::prepare). All
-/// their buffers must be on the device, and have no gaps. They follow the group's other operations, in the order recorded.
+/// their buffers must be on the device, and have no gaps. They follow the group's other operations, and those of one
+/// communicator run in the order recorded.
 ///
 /// If the sizes of a run are wrong on any rank, it moves nothing on all, and sets the received counts to 0. The next
 /// [`wait`](super::PreparedGroup::wait) returns the same error on all ranks, and the group still works.

@@ -83,6 +83,19 @@ static void destinations(void) {
     REFUSED(rankweave_route_rows(context, RANKWEAVE_I16, rows, 3, 1, VALUES(int, 1, 2 * rank, 1), &arrived, from, NULL), "2");
 }
 
+static int do_nothing(void* state) { return (void)state, RANKWEAVE_OK; }
+static int say_ended(void* state, int* has_ended) { return (void)state, *has_ended = 1, RANKWEAVE_OK; }
+
+static void operations_of_the_host(void) {
+    rankweave_group group;
+    OK(rankweave_group_create(context, &group));
+    OK(rankweave_group_barrier(group));
+    if (rank == 1) OK(rankweave_group_custom(group, do_nothing, say_ended, NULL, NULL));
+    OK(rankweave_group_prepare(group));
+    REFUSED(rankweave_group_enqueue(group, NULL), "custom operation");
+    OK(rankweave_group_destroy(group));
+}
+
 int main(int argc, char** argv) {
     HOLDS(argc == 2);
     start(&argc, &argv);
@@ -91,5 +104,6 @@ int main(int argc, char** argv) {
     counts();
     experts();
     destinations();
+    operations_of_the_host();
     return finish();
 }

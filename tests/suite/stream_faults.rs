@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rankweave::{Comm, DeviceBuffer, ErrorKind, PreparedGroup, Reduction, Route, Runtime, View};
+use rankweave::{Comm, DeviceBuffer, ErrorKind, PreparedGroup, Reduction, Route, Runtime, Status, View};
 
 use crate::data::assert_refused;
 use crate::ranks::{Ending, launch, setups};
@@ -66,6 +66,54 @@ fn a_peer_that_never_enqueues_is_named_and_its_memory_is_left_alone() {
             assert!(read(comm, recv) == [7; 3000]);
             // Too late: the others' streams have gone on, and must not count as having sent anything.
             assert!(Way::Enqueued.run(comm, &mut prepared, 1).is_err());
+        }
+        meet();
+    });
+}
+
+/// Rank 1 replays a graph that receives from rank 2, which never comes, and sends that on to rank 0 by another group.
+#[test]
+fn what_a_failed_run_was_to_receive_is_not_passed_on() {
+    on_doomed_ranks(3, |comm, meet| {
+        let me = comm.rank();
+        let [mut first, mut second] = [2, 1].map(|sender| {
+            let data = DeviceBuffer::from_slice(comm.device(), &[me as u64; 10]).unwrap();
+            let mut hop = PreparedGroup::over(data, |group, data| {
+                if me == sender {
+                    group.send(comm, sender - 1, 0, View::from(data));
+                } else if me == sender - 1 {
+                    group.recv(comm, sender, 0, data);
+                }
+                Ok(())
+            })
+            .unwrap();
+            Way::Enqueued.run(comm, &mut hop, 1).unwrap();
+            hop
+        });
+        meet();
+        if me == 1 {
+            let outcome = comm.device().stream().unwrap().chain(|chain| {
+                let ((first, arrived), (second, leaving)) =
+                    (chain.group(&mut first)?, chain.group(&mut second)?);
+                let graph = chain.capture(|chain| {
+                    chain.enqueue(first)?;
+                    chain.copy(arrived, leaving)?;
+                    chain.enqueue(second)
+                })?;
+                chain.replay(graph)
+            });
+            assert_refused(outcome, ErrorKind::Timeout, &["rank 2"]);
+            assert_refused(second.wait(), ErrorKind::Timeout, &["rank 2"]);
+        } else if me == 0 {
+            // It comes just before rank 1's stream goes on, and reads no message that would tell it of the failure.
+            std::thread::sleep(TIMEOUT + Duration::from_millis(150));
+            let mut stream = comm.device().stream().unwrap();
+            // SAFETY: nothing else uses the buffer.
+            let enqueued = unsafe { second.enqueue(&mut stream) };
+            stream.synchronize().unwrap();
+            assert_ne!(second.test(), Status::Success);
+            let failure = enqueued.and_then(|()| second.wait()).unwrap_err().to_string();
+            assert!(failure.contains("rank 1") || failure.contains("rank 2"), "{failure}");
         }
         meet();
     });

@@ -168,6 +168,10 @@ impl Entry {
         if self.context.is_cpu {
             // The program's "kernels" are its own code, so the run must have ended before that goes on.
             adopt()?;
+            // It needs no progress thread, but refuses the operations that a GPU would.
+            group
+                .can_be_enqueued()
+                .or_else(|why| if why.kind() == ErrorKind::Unavailable { Ok(()) } else { Err(why) })?;
             ensure!(group.test() != Status::InProgress, "the prepared group has a run that has not ended");
             return match group.run() {
                 Err(fault) if fault.is_agreed() && fault.kind() == ErrorKind::Invalid => {

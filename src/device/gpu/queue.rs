@@ -281,7 +281,7 @@ impl RawQueue for GpuQueue {
             for (entry, signal) in batch.iter_mut().zip(signals) {
                 *entry = match *signal {
                     Signal::Wait { address, least } => [1, address, least as usize],
-                    Signal::SetLower { address, value, .. } => [2, address, value as usize],
+                    Signal::SetLower { address, value } => [2, address, value as usize],
                     Signal::Set { address, value } => [3, address, value as usize],
                 };
             }

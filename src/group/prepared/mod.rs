@@ -111,6 +111,13 @@ impl<'a, B> PreparedGroup<'a, B> {
         Ok(&mut self.buffers)
     }
 
+    /// Fails with the reason if the group cannot be enqueued. The answer is the same on all its ranks.
+    ///
+    /// It is [`Unavailable`](crate::ErrorKind::Unavailable) if only MPI's thread level is in the way.
+    pub fn can_be_enqueued(&self) -> Result<()> {
+        self.runner()?.can_be_enqueued()
+    }
+
     /// Puts one run on `stream`, in order with the work before and after it, and returns at once. The stream may be capturing.
     /// [`Stream::chain`] does the same without `unsafe`.
     ///

@@ -70,6 +70,10 @@ impl<'a> Runner<'a> {
         self.check_ready().and_then(|()| unsafe { self.queued.enqueue(stream) })
     }
 
+    pub fn can_be_enqueued(&self) -> Result<()> {
+        self.queued.can_be_enqueued()
+    }
+
     /// See [`QueuedRuns::fault`].
     pub fn fault(&mut self) -> Result<()> {
         self.queued.fault()

@@ -26,30 +26,28 @@ impl State {
     }
 }
 
-/// Those that take `may_call_mpi` do less without it, and the others need it.
+/// All but the first two need a thread that may call MPI.
 impl Engine {
     /// Has the next thread that uses the engine [`fail`](Self::fail). All ranks are told now, if that is possible.
     pub(in crate::transport) fn fail_later(&self, failure: &Error, may_call_mpi: bool) {
-        self.core.deferred_failure.get_or_init(|| failure.clone());
-        if let Some(mut state) =
-            self.core.state.try_lock().filter(|state| may_call_mpi && state.failure.is_none())
-        {
+        let is_first = self.core.first_failure.set(failure.clone()).is_ok();
+        if let Some(mut state) = self.core.state.try_lock().filter(|_| is_first && may_call_mpi) {
             state.tell_failure(failure);
         }
     }
 
-    /// The failure that has poisoned the engine, or is about to. It also answers the ranks that ask whether this one is alive.
-    pub(in crate::transport) fn known_failure(&self, may_call_mpi: bool) -> Option<Error> {
-        self.core.deferred_failure.get().cloned().or_else(|| {
-            let mut state = self.core.state.try_lock()?;
-            if state.failure.is_some() || !may_call_mpi {
-                return state.failure.clone();
-            }
-            state.serve_pings().err().or_else(|| {
-                state.messages.iter().find_map(|(_, message)| match message {
-                    ControlMessage::Failed(failure) => Some(failure.clone()),
-                    _ => None,
-                })
+    /// The failure that has poisoned the engine, or is about to.
+    pub(in crate::transport) fn first_failure(&self) -> Option<Error> {
+        self.core.first_failure.get().cloned()
+    }
+
+    /// Answers the ranks that ask whether this one is alive. Returns a failure that one of them has told of.
+    pub(in crate::transport) fn serve_pings(&self) -> Option<Error> {
+        let mut state = self.core.state.try_lock().filter(|state| state.failure.is_none())?;
+        state.serve_pings().err().or_else(|| {
+            state.messages.iter().find_map(|(_, message)| match message {
+                ControlMessage::Failed(failure) => Some(failure.clone()),
+                _ => None,
             })
         })
     }

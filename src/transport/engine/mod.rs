@@ -52,8 +52,8 @@ pub(crate) struct Engine {
 
 struct Core {
     state: Mutex<State>,
-    /// A failure that was found by a thread that may not act on it.
-    deferred_failure: OnceLock<Error>,
+    /// The state has it too. A thread that may not act on a failure sets it, and one that may not wait for the lock reads it.
+    first_failure: Arc<OnceLock<Error>>,
     setup: Arc<Setup>,
     library: Arc<Library>,
 }
@@ -62,6 +62,7 @@ impl Engine {
     /// Collective over `comm`.
     pub fn new(comm: &MpiComm, setup: Setup, ipc: Ipc, nccl: Option<Nccl>) -> Result<Self> {
         let (control, data, setup) = (comm.duplicate()?, comm.duplicate()?, Arc::new(setup));
+        let first_failure = Arc::<OnceLock<Error>>::default();
         let state = State {
             setup: setup.clone(),
             tables: Tables::default(),
@@ -74,11 +75,12 @@ impl Engine {
             lingering: Vec::new(),
             report: Report::default(),
             failure: None,
+            first_failure: first_failure.clone(),
             messages: Vec::new(),
         };
         let core = Arc::new(Core {
             state: Mutex::new(state),
-            deferred_failure: OnceLock::new(),
+            first_failure,
             setup,
             library: comm.library().clone(),
         });
@@ -220,7 +222,7 @@ impl Engine {
 impl Core {
     #[inline]
     fn take_up_failure(&self, state: &mut State) {
-        if let Some(failure) = self.deferred_failure.get() {
+        if let Some(failure) = self.first_failure.get() {
             state.fail(failure.clone());
         }
     }

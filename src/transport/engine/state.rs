@@ -1,6 +1,6 @@
 //! All that an engine keeps under its lock, and its round of progress.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashSet;
 
@@ -35,6 +35,7 @@ pub(crate) struct State {
     pub report: Report,
     /// The failure that poisoned the engine.
     pub failure: Option<Error>,
+    pub(super) first_failure: Arc<OnceLock<Error>>,
     pub(super) messages: Vec<(usize, ControlMessage)>,
 }
 
@@ -192,6 +193,8 @@ impl State {
         if let Some(first) = &self.failure {
             return first.clone();
         }
+        // Stopping a carrier may wait for the device, and so for streams that only this releases.
+        self.first_failure.get_or_init(|| failure.clone());
         let carriers: [Option<&mut dyn Carrier>; 3] =
             [self.nccl.as_mut().map(|nccl| nccl as _), Some(&mut self.ipc), Some(&mut self.mpi)];
         let stuck: Vec<_> = carriers.into_iter().flatten().flat_map(Carrier::abandon).collect();

@@ -7,10 +7,12 @@
 //!
 //! 1. It *holds* each neighbour, by making the neighbour's `HEALTH` negative. A stream waits for that word to be 0 or more
 //!    after it has used a peer's memory and after it has got its own back. So it stops before it can pass on, or end a run
-//!    with, anything that the failed rank has spoilt. Its kernels also write nothing unless `HEALTH` is 0.
+//!    with, anything that the failed rank has spoilt. Nor do its kernels begin to write a peer's memory unless
+//!    `HEALTH` is 0. The rank does this for all its groups, since one may send on what another was to receive.
 //! 2. It *frees* its own stream, by setting the upper half of all its flags. That ends every wait, now and in later runs.
 //!
-//! A rank that finds itself held gives up in turn.
+//! A rank that finds itself held gives up in turn. A peer over MPI gets no more messages, and for one over NCCL see
+//! [`super::peer_health`].
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -57,6 +59,13 @@ pub(super) struct Hold {
     pub blamed: usize,
 }
 
+impl Hold {
+    /// The value of [`HEALTH`] that stands for it.
+    pub fn health(self) -> u64 {
+        HELD | (self.by as u64) << 31 | self.blamed as u64
+    }
+}
+
 pub(super) fn slot(index: usize) -> usize {
     FIRST_SLOT + index * SLOT_BYTES
 }
@@ -78,9 +87,8 @@ impl Flags {
     }
 
     /// A rank that has given up already stays as it is.
-    pub(super) fn hold(&self, Hold { by, blamed }: Hold) {
-        let _ =
-            self.word(HEALTH).compare_exchange(0, HELD | (by as u64) << 31 | blamed as u64, SeqCst, SeqCst);
+    pub(super) fn hold(&self, hold: Hold) {
+        let _ = self.word(HEALTH).compare_exchange(0, hold.health(), SeqCst, SeqCst);
     }
 
     pub(super) fn held(&self) -> Option<Hold> {

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::action::{Action, CountedExchange};
-use super::flags::{ANSWER, BUSY, Flags, HEALTH, IDLE, LENT, Neighbour, POSITION, RELEASED, REQUEST};
+use super::flags::{ANSWER, BUSY, Flags, HEALTH, Hold, IDLE, LENT, Neighbour, POSITION, RELEASED, REQUEST};
+use super::peer_health::CheckPeers;
 use super::relay::{HEADER_BYTES, Parcel, Task};
 use crate::device::{Binder, BoundKernel, Folding, Signal};
 use crate::element::Fold;
 use crate::error::Result;
-use crate::memory::{Copies, RectCopy, Region, Space};
+use crate::memory::{Copies, Geometry, Place, RectCopy, Region, Space};
 use crate::transport::carriers::{FUSED_BYTES, nccl};
 use crate::transport::persistent::Message;
 use crate::transport::transfer::Direction;
@@ -93,7 +94,7 @@ impl<'p> Lowering<'p> {
             neighbours,
         };
         actions.iter().try_for_each(|action| lowering.add(action))?;
-        lowering.set_own(POSITION, IDLE, true)?;
+        lowering.set_own(POSITION, IDLE)?;
         Ok(lowering)
     }
 
@@ -128,9 +129,9 @@ impl<'p> Lowering<'p> {
         }
     }
 
-    fn set_own(&mut self, offset: usize, value: u32, publishes: bool) -> Result<()> {
+    fn set_own(&mut self, offset: usize, value: u32) -> Result<()> {
         let address = self.flags.0.on_device(offset)?;
-        self.signal(Signal::SetLower { address, value, publishes });
+        self.signal(Signal::SetLower { address, value });
         Ok(())
     }
 
@@ -148,7 +149,7 @@ impl<'p> Lowering<'p> {
         for &rank in ranks {
             let Neighbour { flags, slot_there, .. } = &self.neighbours[self.neighbour(rank)];
             let address = flags.0.on_device(slot_there + flag)?;
-            self.signal(Signal::SetLower { address, value: 1, publishes: true });
+            self.signal(Signal::SetLower { address, value: 1 });
         }
         Ok(())
     }
@@ -157,11 +158,11 @@ impl<'p> Lowering<'p> {
     fn stop(&mut self, stop: Stop, flags: &[usize]) -> Result<()> {
         self.stops.push(stop);
         self.is_at_stop = true;
-        self.set_own(POSITION, self.stops.len() as u32, false)?;
+        self.set_own(POSITION, self.stops.len() as u32)?;
         for &flag in flags {
             self.signal(Signal::Wait { address: self.flags.0.on_device(flag)?, least: 1 });
         }
-        flags.iter().try_for_each(|&flag| self.set_own(flag, 0, false))
+        flags.iter().try_for_each(|&flag| self.set_own(flag, 0))
     }
 
     fn wait_for(&mut self, ranks: &[usize], flag: usize) -> Result<()> {
@@ -172,7 +173,7 @@ impl<'p> Lowering<'p> {
 
     fn launch(&mut self, kernel: BoundKernel) -> Result<()> {
         if std::mem::take(&mut self.is_at_stop) {
-            self.set_own(POSITION, BUSY, false)?;
+            self.set_own(POSITION, BUSY)?;
         }
         self.steps.push(Step::Kernel(kernel));
         Ok(())
@@ -222,7 +223,7 @@ impl<'p> Lowering<'p> {
         self.finish_task()?;
         self.tasks.push(task);
         self.after_task = Some(after);
-        self.set_own(REQUEST, self.tasks.len() as u32, true)
+        self.set_own(REQUEST, self.tasks.len() as u32)
     }
 
     fn finish_task(&mut self) -> Result<()> {
@@ -276,10 +277,45 @@ impl<'p> Lowering<'p> {
                 group.push(nccl::Message { direction, peer: ranks[&peer], region });
             }
         }
+        let check = self.add_healths(&mut group, ranks)?;
         self.copy_on_stream(&packing.into)?;
         self.stop(Stop::Nccl(messages.iter().map(|message| message.peer).collect()), &[])?;
         self.steps.push(Step::Nccl(group));
-        // If NCCL has been aborted, this holds the stream until its neighbours have been held.
+        check.map_or(Ok(()), |kernel| self.launch(kernel))?;
         self.check_health().and_then(|()| self.copy_on_stream(&packing.out_of))
+    }
+
+    /// Adds the sender's health to what each pair has in an NCCL group. Returns the kernel that looks at those that come.
+    fn add_healths(
+        &mut self,
+        group: &mut Vec<nccl::Message>,
+        ranks: &BTreeMap<usize, usize>,
+    ) -> Result<Option<BoundKernel>> {
+        let peers = |direction| {
+            BTreeSet::from_iter(group.iter().filter(|one| one.direction == direction).map(|one| one.peer))
+        };
+        let (receivers, senders, own_health) =
+            (peers(Direction::Send), peers(Direction::Receive), self.flags.guard()?);
+        // SAFETY: the flags outlive the steps.
+        let own = unsafe { Region::new(own_health, Geometry::line(8), Place::Pinned) };
+        let theirs = self.binder.allocate(Space::Device, 8 * senders.len())?;
+        group.extend(receivers.into_iter().map(|peer| nccl::Message {
+            direction: Direction::Send,
+            peer,
+            region: own,
+        }));
+        for (at, &peer) in senders.iter().enumerate() {
+            group.push(nccl::Message {
+                direction: Direction::Receive,
+                peer,
+                region: theirs.bytes(8 * at..8 * (at + 1)),
+            });
+        }
+        // Both numberings of the ranks have the same order.
+        let failed = ranks.iter().filter(|(_, peer)| senders.contains(peer));
+        let holds = Vec::from_iter(failed.map(|(&rank, _)| Hold { by: rank, blamed: rank }.health()));
+        let (healths, holds, count) =
+            (self.binder.address(theirs)?, self.binder.upload(&holds)?, senders.len());
+        (count > 0).then(|| self.binder.bind(CheckPeers { own_health, count, healths, holds })).transpose()
     }
 }

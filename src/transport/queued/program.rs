@@ -91,8 +91,10 @@ struct Lowered {
     last_signals: Vec<Signal>,
     /// Where streams see the word [`ENDED`].
     ended: usize,
-    /// The handle of the stream that got the latest run, once there has been one.
-    latest_stream: Option<usize>,
+    /// Whether a run has been queued or captured.
+    is_used: bool,
+    /// The handle of the stream that got the latest run outside a capture.
+    latest_stream: usize,
     watch: Arc<Watch>,
     _binder: Binder,
 }
@@ -155,12 +157,20 @@ impl Program<'_> {
             peer_tags: self.peer_tags.clone(),
             group_id: self.group_id,
             message_bytes: setup.message_bytes,
+            device: setup.mpi_takes_device_memory.then(|| setup.device.clone()),
         };
         let watch = Arc::new(Watch::new(&self.engine, self.links.clone(), stops, Relay::new(tasks, port)));
         let ended = flags.0.on_device(ENDED)?;
         progress_thread::start()?;
-        self.lowered =
-            Some(Lowered { steps, last_signals, ended, latest_stream: None, watch, _binder: binder });
+        self.lowered = Some(Lowered {
+            steps,
+            last_signals,
+            ended,
+            is_used: false,
+            latest_stream: 0,
+            watch,
+            _binder: binder,
+        });
         Ok(())
     }
 
@@ -170,11 +180,13 @@ impl Program<'_> {
     /// Nothing else may use the memory while the stream is in the run. A graph that captures the run may be launched
     /// only while this lives, and not beside another run.
     pub unsafe fn enqueue(&mut self, stream: &mut Stream, is_capturing: bool) -> Result<()> {
-        let Some(Lowered { steps, last_signals, ended, latest_stream, watch, .. }) = &mut self.lowered else {
+        let Some(Lowered { steps, last_signals, ended, is_used, latest_stream, watch, .. }) =
+            &mut self.lowered
+        else {
             return Err(error!(Internal, "the program has not been lowered"));
         };
         let handle = stream.as_raw() as usize;
-        if latest_stream.is_none() {
+        if !std::mem::replace(is_used, true) {
             // If MPI allows no thread, the run is a plain one, and the thread that waits for it looks after it.
             let may_call_mpi = self.engine.allows_progress_thread().is_ok();
             if may_call_mpi || !watch.uses_mpi {
@@ -182,7 +194,7 @@ impl Program<'_> {
             }
         }
         // Streams on the host have no handles to tell them apart.
-        let is_same_stream = latest_stream.replace(handle) == Some(handle) && handle != 0;
+        let is_same_stream = *latest_stream == handle && handle != 0;
         let run = watch.queued.load(Acquire) + 1;
         let is_after_another =
             !is_capturing && !is_same_stream && self.links.flags.word(ENDED).load(Acquire) + 1 < run;
@@ -211,6 +223,7 @@ impl Program<'_> {
         let has_end = unsafe { stream.signal(last_signals) }.map_err(|failure| watch.give_up(failure));
         last_signals.truncate(len);
         if has_end.is_ok() && !is_capturing {
+            *latest_stream = handle;
             watch.queued.store(run, Release);
             watch.note_in_run(true);
         }
@@ -219,7 +232,7 @@ impl Program<'_> {
 
     /// Once all runs that the host knows of have ended: their failure, or a number that changes with every run.
     pub fn look(&self) -> Option<Result<u64>> {
-        let Some(Lowered { watch, latest_stream: Some(_), .. }) = &self.lowered else { return Some(Ok(0)) };
+        let Some(Lowered { watch, is_used: true, .. }) = &self.lowered else { return Some(Ok(0)) };
         let look = watch.look(self.engine.may_call_mpi());
         if look.is_idle {
             return Some(watch.failure.get().cloned().map_or(Ok(look.moves), Err));

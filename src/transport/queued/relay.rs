@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::action::CountedExchange;
 use super::flags::{ANSWER, Flags, REQUEST};
-use crate::device::{Folding, fold_on_host};
+use crate::device::{Device, Folding, fold_on_host};
 use crate::element::Fold;
 use crate::error::{Result, error};
 use crate::memory::{Copies, Region};
@@ -46,6 +46,8 @@ pub(super) struct Port {
     pub group_id: u64,
     /// The most bytes in one message.
     pub message_bytes: usize,
+    /// Present if MPI is GPU-aware. Its calls may then advance transfers of device memory, on any thread.
+    pub device: Option<Device>,
 }
 
 pub(super) struct Relay {
@@ -109,6 +111,7 @@ impl Relay {
     fn start(&mut self, index: usize) -> Result<()> {
         let Self { tasks, requests, port, .. } = self;
         let Task { before, sums, parcels, counted, .. } = &tasks[index];
+        port.device.iter().try_for_each(Device::bind)?;
         unsafe { before.replay_on_host() };
         if let Some((batch, fold)) = sums {
             batch.iter().for_each(|sum| unsafe { fold_on_host(sum.to, &sum.terms, *fold) });

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -33,6 +33,16 @@ pub(super) struct Links {
     /// The group's own NCCL communicator, until it is aborted.
     pub nccl: Mutex<Option<Box<dyn Communicator>>>,
 }
+
+impl Links {
+    fn hold_all(&self, hold: Hold) {
+        self.neighbours.iter().for_each(|neighbour| neighbour.flags.hold(hold));
+        self.flags.hold(hold);
+    }
+}
+
+/// Those of all watches of the process, each with the id of its engine.
+static ALL_LINKS: Mutex<Vec<(u128, Weak<Links>)>> = Mutex::new(Vec::new());
 
 pub(super) struct Watch {
     pub links: Arc<Links>,
@@ -73,6 +83,9 @@ pub(super) struct Look {
 
 impl Watch {
     pub fn new(engine: &Engine, links: Arc<Links>, stops: Vec<Stop>, relay: Relay) -> Self {
+        let mut all = ALL_LINKS.lock();
+        all.retain(|(_, other)| other.strong_count() > 0);
+        all.push((engine.setup().id, Arc::downgrade(&links)));
         Self {
             links,
             failure: OnceLock::new(),
@@ -135,12 +148,16 @@ impl Watch {
     fn judge(&self, seen: &mut Seen, is_idle: bool) {
         let (Links { flags, neighbours, .. }, setup) = (&*self.links, self.engine.setup());
         if let Some(hold) = flags.held() {
-            return self.give_up_on(seen, self.describe(hold), Some(hold));
+            let failure = self.engine.first_failure().unwrap_or_else(|| self.describe(hold));
+            return self.give_up_on(seen, failure, Some(hold));
+        }
+        if let Some(failure) = self.engine.first_failure() {
+            return self.give_up_on(seen, failure, None);
         }
         if is_idle || seen.waited < STALL.min(setup.timeout / 4) {
             return;
         }
-        if let Some(failure) = self.engine.known_failure(seen.may_call_mpi) {
+        if let Some(failure) = seen.may_call_mpi.then(|| self.engine.serve_pings()).flatten() {
             return self.give_up_on(seen, failure, None);
         }
         let awaited = self.awaited(seen);
@@ -237,8 +254,9 @@ impl Watch {
         let (me, links) = (self.engine.setup().rank, self.links.clone());
         self.engine.fail_later(self.failure.get_or_init(|| failure), seen.may_call_mpi);
         let hold = hold.unwrap_or(Hold { by: me, blamed: me });
-        links.neighbours.iter().for_each(|neighbour| neighbour.flags.hold(hold));
-        links.flags.hold(hold);
+        let of_engine =
+            |(id, other): &(u128, Weak<Links>)| other.upgrade().filter(|_| *id == self.engine.setup().id);
+        ALL_LINKS.lock().iter().filter_map(of_engine).for_each(|other| other.hold_all(hold));
         seen.relay.abandon();
         // Aborting NCCL may last until the program has destroyed its graphs, and other groups need this thread meanwhile.
         let aborting = links.clone();

@@ -8,29 +8,20 @@ use crate::device::signal::Signal;
 use crate::error::Result;
 
 const MOST_IN_A_BATCH: usize = 255;
-/// `CU_STREAM_WAIT_VALUE_GEQ`, which compares as signed, and `CU_STREAM_WRITE_VALUE_DEFAULT`, which has a system-wide fence.
-const DEFAULT_FLAGS: u32 = 0;
-const NO_MEMORY_BARRIER: u32 = sys::CUstreamWriteValue_flags::CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER as u32;
 
+/// Its flags are 0. That is `CU_STREAM_WAIT_VALUE_GEQ`, which compares as signed, or a write with a system-wide fence before
+/// it. CUDA does not support leaving the fence out.
 fn operation(signal: &Signal) -> Operation {
-    let (kind, address, value, flags) = match *signal {
-        Signal::Wait { address, least } => {
-            (Type::CU_STREAM_MEM_OP_WAIT_VALUE_64, address, least as u64, DEFAULT_FLAGS)
-        }
-        Signal::SetLower { address, value, publishes } => {
-            let flags = if publishes { DEFAULT_FLAGS } else { NO_MEMORY_BARRIER };
-            (Type::CU_STREAM_MEM_OP_WRITE_VALUE_32, address, value.into(), flags)
-        }
-        Signal::Set { address, value } => {
-            (Type::CU_STREAM_MEM_OP_WRITE_VALUE_64, address, value, DEFAULT_FLAGS)
-        }
+    let (kind, address, value) = match *signal {
+        Signal::Wait { address, least } => (Type::CU_STREAM_MEM_OP_WAIT_VALUE_64, address, least as u64),
+        Signal::SetLower { address, value } => (Type::CU_STREAM_MEM_OP_WRITE_VALUE_32, address, value.into()),
+        Signal::Set { address, value } => (Type::CU_STREAM_MEM_OP_WRITE_VALUE_64, address, value),
     };
     // A wait has the same fields as a write, and a 32-bit value is the lower half of the 64-bit one.
     let mut operation = Operation { pad: [0; 6] };
     operation.writeValue.operation = kind;
     operation.writeValue.address = address as u64;
     operation.writeValue.__bindgen_anon_1.value64 = value;
-    operation.writeValue.flags = flags;
     operation
 }
 

@@ -34,7 +34,7 @@ use serde::{Deserialize, Serialize};
 
 use super::carrier::{Carrier, Keep, Report, Run, Terms};
 use super::nccl;
-use crate::device::{Device, Event, Stream};
+use crate::device::{Device, Event, SharedWords, Stream};
 use crate::error::{Result, error};
 use crate::memory::{Copies, Export, Memory, PeerArena, Region, ShmSegment, ShmSegmentName, read_private};
 use crate::progress::StreamInRun;
@@ -250,6 +250,7 @@ impl Ipc {
             }
         }
         self.loans.advance(send, may_wait_for_device);
+        SharedWords::free_dropped(may_wait_for_device);
     }
 
     /// The first step of closing, once all ranks have begun to.

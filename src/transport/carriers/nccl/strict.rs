@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use super::communicator::{Communicator, Message, UniqueId};
 use crate::device::{Device, Folding, Stream};
@@ -19,6 +20,8 @@ const MOST_RANKS: usize = 16;
 /// Each pair of ranks has a mailbox each way: a word, and room for this many bytes of a message.
 const CHUNK: usize = 256 << 10;
 const MAILBOX: usize = 128 + CHUNK;
+/// A call looks for an abort only when it has waited this long. So one whose peer is ready still moves its data.
+const ABORT_NOTICED_AFTER: Duration = Duration::from_millis(50);
 
 /// The name of new mailboxes, which last as long as this process.
 pub(super) fn unique_id() -> Result<UniqueId> {
@@ -39,6 +42,8 @@ struct Mailboxes {
     rank: usize,
     size: usize,
     is_aborted: AtomicBool,
+    /// Whether a call has noticed that.
+    has_stopped: AtomicBool,
 }
 
 impl StrictComm {
@@ -47,7 +52,13 @@ impl StrictComm {
             return Err(error!(Unavailable, "the stand-in for NCCL has room for {MOST_RANKS} ranks"));
         }
         let name = postcard::from_bytes(bytemuck::bytes_of(&id.0)).expect("the id is a segment's name");
-        let mailboxes = Mailboxes { segment: ShmSegment::join(name)?, rank, size, is_aborted: false.into() };
+        let mailboxes = Mailboxes {
+            segment: ShmSegment::join(name)?,
+            rank,
+            size,
+            is_aborted: false.into(),
+            has_stopped: false.into(),
+        };
         Ok(Self { mailboxes: mailboxes.into(), call: None })
     }
 
@@ -70,9 +81,10 @@ fn copy(device: &Device, from: Region<'_>, to: Region<'_>) -> Result<()> {
 
 impl Mailboxes {
     fn wait_until(&self, word: &AtomicU64, wanted: impl Fn(u64) -> bool) -> Result<u64> {
-        let mut backoff = Backoff::default();
+        let (mut backoff, since) = (Backoff::default(), Instant::now());
         while !wanted(word.load(Acquire)) {
-            if self.is_aborted.load(Relaxed) {
+            if self.is_aborted.load(Relaxed) && since.elapsed() > ABORT_NOTICED_AFTER {
+                self.has_stopped.store(true, Relaxed);
                 return Err(error!(Internal, "NCCL was aborted"));
             }
             backoff.pause(Pace::Idle);
@@ -87,7 +99,7 @@ impl Mailboxes {
         };
         messages.sort_by_key(|message| std::cmp::Reverse(mailbox(message)));
         for message @ Message { direction, region, .. } in
-            messages.iter().take_while(|_| !self.is_aborted.load(Relaxed))
+            messages.iter().take_while(|_| !self.has_stopped.load(Relaxed))
         {
             // The word is 0, or the length of the message whose chunk is in the mailbox.
             let (start, len) = (mailbox(message) * MAILBOX, region.len());
