@@ -111,14 +111,28 @@ class Check(JobTest):
         self.write_job(gemm(source("a"), source("b")))
         self.assert_close(self.run_job(ranks=2)["C"], np.full((5, 4), 60.0), "f8")
 
-    def test_a_tall_product_takes_little_more_memory_than_its_matrices(self):
-        def peak_bytes(rows):
-            self.write_job(gemm({"random": [rows, 1]}, {"random": [1, 1]}))
-            command = [COMMAND, "run", "job.toml", "--set", "runtime.backend=cpu"]
+    def test_a_vector_of_results_takes_little_more_memory_than_the_matrices(self):
+        def peak_bytes(m, n):
+            self.write_job(gemm({"random": [m, 1]}, {"random": [1, n]}))
+            settings = ["--set", "runtime.backend=cpu", "--set", "runtime.threads=16"]
+            command = [COMMAND, "run", "job.toml", *settings]
             with subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL) as process:
                 _, status, usage = os.wait4(process.pid, 0)
             self.assertEqual(status, 0)
             return usage.ru_maxrss << 10
 
-        rows = 10**7
-        self.assertLess(peak_bytes(rows) - peak_bytes(1), 2 * 8 * rows + (250 << 20))
+        long = 10**7
+        for shape in [(long, 1), (1, long)]:
+            self.assertLess(peak_bytes(*shape) - peak_bytes(1, 1), 2 * 8 * long + (250 << 20))
+
+    def test_threads_share_a_vector_of_results(self):
+        a, b = self.random((40_000, 3), "c16"), self.random((3, 1), "c16")
+        self.store(a=a, b=b)
+        column, row = (
+            gemm(source("a"), source("b")),
+            gemm(source("b"), source("a"), "/D", transa="C", transb="T"),
+        )
+        self.write_job(column, row)
+        found = self.run_job("--set", "runtime.threads=3", ranks=None)
+        self.assert_close(found["C"], a @ b, "c16")
+        self.assert_close(found["D"], b.conj().T @ a.T, "c16")

@@ -20,6 +20,8 @@ use crate::memory::{Region, row};
 const BAND: usize = 16;
 /// The most columns in a copy of part of A.
 const WIDEST: usize = 2048;
+/// A thread takes so many elements at a time of a result that is one long row or column.
+const VECTOR_PIECE: usize = 16 << 10;
 
 /// # Safety
 /// The regions must be host memory that nothing else is writing, and C must not be read meanwhile. Their types must go
@@ -140,6 +142,21 @@ unsafe fn multiply<T: Scalar + ComplexField>(gemm: &LocalGemm<'_>, accum: Accum,
         matmul_with_conj(c, accum, b, conj_b, a, conj_a, T::narrow(gemm.alpha), par);
     };
     let Mnk { m, n, k } = gemm.dimensions();
+    // Where the result is a vector, faer divides k and gives each thread a copy of the whole result.
+    if par != Par::Seq && m.min(n) == 1 && m.max(n) > VECTOR_PIECE {
+        let piece =
+            |c, b, a| matmul_with_conj(c, accum, b, conj_b, a, conj_a, T::narrow(gemm.alpha), Par::Seq);
+        return match m {
+            1 => c
+                .par_row_chunks_mut(VECTOR_PIECE)
+                .zip(b.par_row_chunks(VECTOR_PIECE))
+                .for_each(|(c, b)| piece(c, b, a)),
+            _ => c
+                .par_col_chunks_mut(VECTOR_PIECE)
+                .zip(a.par_col_chunks(VECTOR_PIECE))
+                .for_each(|(c, a)| piece(c, b, a)),
+        };
+    }
     // The threads synchronise after each copy and each product, so with threads copying pays only at larger sizes.
     let (narrowest, depth) = if par == Par::Seq { (128, k.min(128)) } else { (1024, k.min(512)) };
     if gemm.a.op == Op::N || m < narrowest || n < BAND || k < 4 * BAND {
