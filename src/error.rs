@@ -71,7 +71,7 @@ impl Error {
 
     /// Puts `place` in front of the message.
     pub(crate) fn within(self, place: impl fmt::Display) -> Self {
-        Self { message: format!("{place}: {}", self.message), ..self }
+        Self { message: format!("{}: {}", printable(place), self.message), ..self }
     }
 }
 
@@ -83,10 +83,10 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// `error!(Invalid, "rank {rank} ...")` builds an [`Error`] of that kind.
+/// `error!(Invalid, "rank {rank} ...")` builds an [`Error`] of that kind. Its message is [`printable`].
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
-        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, $crate::error::printable(format_args!($($message)+)))
     };
 }
 
@@ -97,6 +97,19 @@ macro_rules! ensure {
             return Err($crate::error::error!(Invalid, $($message)+));
         }
     };
+}
+
+/// `text` with its control characters escaped, so that a name in it can neither start a line nor steer a terminal.
+pub(crate) fn printable(text: impl fmt::Display) -> String {
+    let mut line = String::new();
+    for letter in text.to_string().chars() {
+        if letter.is_control() || matches!(letter, '\u{2028}' | '\u{2029}') {
+            line.extend(letter.escape_default());
+        } else {
+            line.push(letter);
+        }
+    }
+    line
 }
 
 /// A byte count as messages and reports print it.

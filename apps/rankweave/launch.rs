@@ -13,6 +13,8 @@ pub const BAD_INPUT: u8 = 2;
 pub const UNVERIFIED: u8 = 3;
 
 static RANK: OnceLock<usize> = OnceLock::new();
+/// Why the report could not be printed.
+static UNPRINTED: OnceLock<std::io::Error> = OnceLock::new();
 
 pub fn install_logger() {
     let filter = env_logger::Env::new().filter_or("RANKWEAVE_LOG", "warn");
@@ -24,11 +26,22 @@ pub fn install_logger() {
         .init();
 }
 
-/// Prints a line of the report on rank 0. A closed pipe must not cost the job its result.
+/// Prints a line of the report on rank 0. A failure to do so must not cost the job its result, so it is kept for
+/// [`with_report`]. A reader that has closed its pipe wants no more, and that is no failure.
 pub fn say(line: impl Display) {
-    if RANK.get().is_none_or(|&rank| rank == 0) {
-        let _ = writeln!(std::io::stdout(), "{line}");
+    if RANK.get().is_none_or(|&rank| rank == 0)
+        && let Err(cause) = writeln!(std::io::stdout(), "{line}")
+        && cause.kind() != std::io::ErrorKind::BrokenPipe
+    {
+        UNPRINTED.get_or_init(|| cause);
     }
+}
+
+/// The exit status of a command whose work ended with `status`. It reports a failure to print.
+pub fn with_report(status: u8) -> u8 {
+    let Some(cause) = UNPRINTED.get().filter(|_| status == DONE) else { return status };
+    complain(format_args!("the work is done, but its report cannot be written to standard output: {cause}"));
+    FAILED
 }
 
 /// Prints in one write, so that the lines of several ranks cannot mingle.

@@ -81,5 +81,5 @@ fn main() -> ExitCode {
             if usage.use_stderr() { launch::BAD_INPUT } else { launch::DONE }
         }),
     };
-    ExitCode::from(std::panic::catch_unwind(dispatch).unwrap_or(launch::FAILED))
+    ExitCode::from(std::panic::catch_unwind(dispatch).map_or(launch::FAILED, launch::with_report))
 }

@@ -74,7 +74,7 @@ pub fn main(arguments: &Arguments) -> u8 {
         say(match as_json {
             true => json!({"status": "SUCCESS", "ranks": comm.size(), "output": output, "resumed": resumed, "steps": steps})
                 .to_string(),
-            false => format!("output: {}\nSUCCESS", output.display()),
+            false => format!("output: {}\nSUCCESS", output.display().to_string().replace(char::is_control, "?")),
         });
         Ok(())
     };

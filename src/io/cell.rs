@@ -51,10 +51,10 @@ impl fmt::Display for Cell {
 }
 
 /// The elements that one thread takes at a time.
-const GRAIN: usize = 1 << 14;
+pub(super) const GRAIN: usize = 1 << 14;
 
 /// Refuses an integer that f64 cannot hold. `name` is what has it.
-pub(crate) fn check_exact(name: impl fmt::Display, number: ElementType, bytes: &[u8]) -> Result<()> {
+pub(super) fn check_exact(name: impl fmt::Display, number: ElementType, bytes: &[u8]) -> Result<()> {
     let signed = match number {
         ElementType::I64 => true,
         ElementType::U64 => false,
@@ -122,7 +122,7 @@ macro_rules! with_multiplicand {
 pub(crate) use with_multiplicand;
 
 /// Fills `to` with the nearest values of the type `target` to the numbers in `from`.
-pub(crate) fn convert((number, from): (ElementType, &[u8]), (target, to): (ElementType, &mut [u8])) {
+pub(super) fn convert((number, from): (ElementType, &[u8]), (target, to): (ElementType, &mut [u8])) {
     fn each<S: bytemuck::Pod + Sync, T: Nearest>(
         from: &[u8],
         to: &mut [u8],
@@ -156,7 +156,7 @@ pub(crate) fn convert((number, from): (ElementType, &[u8]), (target, to): (Eleme
 }
 
 /// Fills `to`, which has `rows` rows of `cols` elements, with the transpose of `from`.
-pub(super) fn transpose(from: &[u8], to: &mut [u8], [rows, cols]: [usize; 2], size: usize) {
+pub(crate) fn transpose(from: &[u8], to: &mut [u8], [rows, cols]: [usize; 2], size: usize) {
     /// A band of rows is filled column by column, so that each line read from `from` is used whole.
     const BAND: usize = 16;
     to.par_chunks_mut(BAND * cols * size).enumerate().for_each(|(band, to)| {

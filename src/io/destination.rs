@@ -9,10 +9,10 @@ use hdf5::OpenMode;
 
 use super::names::FORMAT_KEY;
 use super::raw;
-use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::error::{Error, ErrorKind, Result, ensure, printable};
 
 pub(super) fn unwritable(kind: ErrorKind, path: &Path, why: &dyn fmt::Display) -> Error {
-    Error::new(kind, format!("cannot write {}: {why}", path.display()))
+    Error::new(kind, printable(format_args!("cannot write {}: {why}", path.display())))
 }
 
 pub(crate) struct Destination {

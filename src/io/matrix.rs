@@ -2,14 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
+use super::attributes::Attribute;
+use super::compression::Compression;
 use super::destination::Destination;
 use super::input::Input;
 use super::library::{self, start_hdf5};
 use super::names::{Names, canonical_name};
-use super::output::{Output, Slot};
+use super::output::Output;
+use super::slot::Slot;
+use super::window::View;
 use crate::array::{DistView, DistViewMut, OwnedTile, Stored, redistribute};
 use crate::comm::{Comm, LibraryInfo};
-use crate::element::{Scalar, ScalarType};
+use crate::element::{ElementType, Scalar, ScalarType};
 use crate::error::{Result, ensure, error};
 use crate::memory::Space;
 
@@ -70,7 +74,7 @@ impl<'a> Hdf5<'a> {
         start_hdf5(self.comm)?;
         let name =
             self.comm.agree_on(&format!("read {dataset} in {}", self.path.display()), named(dataset))?;
-        Input::inspect(self.comm, &self.path, &name, None)
+        Input::inspect(self.comm, &self.path, &name, &View { is_raw: true, ..View::default() })
     }
 
     /// The rows and columns of a dataset. One of one dimension counts as a column.
@@ -115,8 +119,7 @@ impl<'a> Hdf5<'a> {
             Ok(Slot {
                 name: named(name)?,
                 dims: stored.layout().shape().into(),
-                cell: (*scalar).into(),
-                datatype: None,
+                elements: ElementType::from(*scalar).into(),
             })
         };
         let all = Vec::from_iter(
@@ -134,7 +137,13 @@ impl<'a> Hdf5<'a> {
         });
         let slots = self.comm.agree_on(&format!("write {all:?} to {}", self.path.display()), slots)?;
         let find = || Ok((Destination::new(&self.path, Vec::new(), None)?, None));
-        let output = Output::create(self.comm, "", &Vec::from_iter(&slots), &[], find)?;
+        let output = Output::create(
+            self.comm,
+            &[("job", Attribute::Text(String::new()))],
+            &Vec::from_iter(&slots),
+            &[],
+            find,
+        )?;
         for (slot, Added { stored, .. }) in slots.iter().zip(&self.datasets) {
             if stored.is_transposed {
                 let rows = OwnedTile::new(self.comm, &stored.layout(), stored.tile.size, Space::Host);
@@ -145,6 +154,6 @@ impl<'a> Hdf5<'a> {
                 output.write(slot, &stored.tile)?;
             }
         }
-        output.finish(std::iter::empty()).map(drop)
+        output.finish(std::iter::empty(), Compression::None).map(drop)
     }
 }

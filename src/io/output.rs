@@ -1,92 +1,34 @@
 //! The output file. It is written in a [`Draft`], and takes its name only when it is whole.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::io::{Read, Seek, SeekFrom};
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use hdf5::dataset::{AllocTime, FillTime};
-use hdf5::types::VarLenUnicode;
-use hdf5::{Datatype, File, Location, OpenMode};
-use serde::{Deserialize, Serialize};
+use hdf5::OpenMode;
+use serde::Serialize;
 
-use super::cell::Cell;
+use super::attributes::{Attribute, annotate};
+use super::compression::{Compression, compress};
 use super::destination::{Destination, unwritable};
 use super::draft::{Draft, flush_folder};
 use super::file_system;
 use super::io_task::IoTask;
-use super::names::FORMAT_KEY;
 use super::owner::{Owner, Process, Status};
-use super::raw::{self, Buffer};
+use super::raw;
+use super::selection::{LEAST_RUN, has_short_runs};
+use super::skeleton::{
+    Extents, bytes_of, check_resumable, close, copy_ranges, lay_out, transplant, usual_type,
+};
+use super::slot::{Slot, Written};
 use super::transfer::Target;
 use crate::array::{OwnedTile, Tile};
 use crate::comm::{Agreement, Comm};
 use crate::device::Staging;
-use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result};
 use crate::layout::MatrixAxis::{Cols, Rows};
 use crate::layout::{LocalIndex, LocalRange};
 use crate::progress;
-
-const FORMAT: i64 = 1;
-
-/// A dataset that the file is to have.
-pub(crate) struct Slot {
-    pub name: String,
-    pub dims: Vec<usize>,
-    pub cell: Cell,
-    /// Its HDF5 type in the file, unless that is the usual one for the cell. Only rank 0 has it.
-    pub datatype: Option<Datatype>,
-}
-
-impl Slot {
-    pub fn bytes(&self) -> u64 {
-        self.dims.iter().fold(self.cell.size(), |bytes, &len| bytes.saturating_mul(len)) as u64
-    }
-}
-
-/// The journal's record of a [`Slot`] that has been written.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Written {
-    name: String,
-    dims: Vec<usize>,
-    cell: Cell,
-    /// The slot's HDF5 type, serialised by `H5Tencode`.
-    datatype: Option<Vec<u8>>,
-    /// The dataset's byte offset in the file. `None` if it is empty.
-    offset: Option<u64>,
-}
-
-impl Written {
-    pub fn slot(&self) -> Result<Slot> {
-        let datatype = self.datatype.as_deref().map(raw::decode_type).transpose();
-        let datatype = datatype.map_err(|cause| {
-            error!(Invalid, "the type of {} is damaged: {}", self.name, raw::cause(&cause))
-        })?;
-        Ok(Slot { name: self.name.clone(), dims: self.dims.clone(), cell: self.cell, datatype })
-    }
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum Attribute {
-    Text(String),
-    Real(f64),
-    Integers(Vec<i64>),
-    Integer(i64),
-}
-
-/// The extent of each dataset that is not empty, by name.
-type Extents = BTreeMap<String, Extent>;
-
-#[derive(Serialize, Deserialize)]
-struct Extent {
-    /// Where the dataset's elements are in the file.
-    bytes: Range<u64>,
-    /// Whether they are stored exactly as in memory, and so can be written without HDF5.
-    is_plain: bool,
-}
 
 /// An output file that is being written. Dropping it before [`finish`](Self::finish) removes the draft, unless it has
 /// been told to [`keep`](Self::keep) that.
@@ -94,6 +36,9 @@ pub(crate) struct Output {
     path: PathBuf,
     temporary: PathBuf,
     extents: Extents,
+    slots: Vec<Slot>,
+    /// The attributes that say what made it.
+    origin: Vec<(&'static str, Attribute)>,
     /// Whether only rank 0 writes, because the ranks are on several nodes whose caches of the file are not coherent.
     has_one_writer: bool,
     /// Only rank 0 has the destination and the draft.
@@ -109,7 +54,7 @@ impl Output {
     /// Every rank must call it.
     pub fn create(
         comm: &Comm,
-        job: &str,
+        origin: &[(&'static str, Attribute)],
         slots: &[&Slot],
         kept: &[&Written],
         find: impl FnOnce() -> Result<(Destination, Option<Draft>)>,
@@ -119,6 +64,8 @@ impl Output {
             path: PathBuf::new(),
             temporary: PathBuf::new(),
             extents: Extents::new(),
+            slots: slots.iter().copied().cloned().collect(),
+            origin: origin.into(),
             has_one_writer: false,
             own: None,
             is_kept: false.into(),
@@ -151,7 +98,8 @@ impl Output {
             let is_in_place = !kept.is_empty() && original.is_none();
             let fresh =
                 if is_in_place { output.temporary.with_extension("new") } else { output.temporary.clone() };
-            let extents = lay_out(&fresh, job, slots).map_err(|cause| refused(&raw::cause(&cause)))?;
+            let extents =
+                lay_out(&fresh, origin, &output.slots).map_err(|cause| refused(&raw::cause(&cause)))?;
             check_resumable(&earlier, kept, &extents)?;
             if is_in_place {
                 transplant(&fresh, &output.temporary, &extents).map_err(|cause| refused(&cause))?;
@@ -244,11 +192,9 @@ impl Output {
     }
 
     /// Only rank 0 may call it.
-    pub fn written(&self, Slot { name, dims, cell, datatype }: &Slot) -> Result<Written> {
-        let datatype =
-            datatype.as_ref().map(raw::encode_type).transpose().map_err(|cause| self.failed(&cause))?;
-        let offset = self.extents.get(name).map(|extent| extent.bytes.start);
-        Ok(Written { name: name.clone(), dims: dims.clone(), cell: *cell, datatype, offset })
+    pub fn written(&self, slot: &Slot) -> Result<Written> {
+        let offset = self.extents.get(&slot.name).map(|extent| extent.bytes.start);
+        Written::new(slot, offset).map_err(|cause| self.failed(&cause))
     }
 
     fn failed(&self, cause: &hdf5::Error) -> Error {
@@ -262,34 +208,34 @@ impl Output {
         }
         let (comm, failed) = (&self.comm, |cause| self.failed(&cause));
         let ready =
-            usual_type(slot.cell).map_err(failed).and_then(|kind| Ok((kind, Staging::new(comm.device())?)));
+            usual_type(slot.cell()).map_err(failed).and_then(|kind| Ok((kind, Staging::new(comm.device())?)));
         let (memory_type, mut staging) = comm.agree_on("write", ready)?;
         let (path, dataset) = (&self.temporary, &slot.name);
         let target = Target {
             path,
             dataset,
             mode: OpenMode::ReadWrite,
-            is_contiguous: true,
+            suits_mpi_io: true,
+            chunk_cache: None,
             memory_type,
             failed: &failed,
         };
         if self.has_one_writer {
-            return target.write_through_first(tile, &mut staging);
+            target.write_through_first(tile, &mut staging)
+        } else if has_short_runs(&tile.layout, tile.size) {
+            target.write_in_bands(tile, &mut staging)
+        } else {
+            target.write(tile, [0, 0], &mut staging)
         }
-        target.run(comm, &tile.layout, comm.limits().slab / tile.size, |piece, transfer| {
-            let slab = tile.region.cells(piece.each_ref().map(|stripes| stripes.local.clone()), tile.size);
-            transfer(Buffer::From(staging.read(slab)?))
-        })
     }
 
     /// Starts to write and flush a dataset in the background. Returns `None` if that needs HDF5 or MPI, which the
     /// thread cannot call: to convert elements, to join short runs, or to gather on rank 0. All ranks decide alike.
     pub fn write_behind(&self, slot: &Slot, tile: &Arc<OwnedTile>) -> Option<IoTask> {
-        const LEAST_RUN: usize = 4096;
-        if self.has_one_writer {
+        if self.has_one_writer || has_short_runs(&tile.layout, slot.cell().size()) {
             return None;
         }
-        let (size, columns) = (slot.cell.size(), tile.layout.axis(Cols));
+        let (size, columns) = (slot.cell().size(), tile.layout.axis(Cols));
         let has_long_runs =
             columns.procs() == 1 || columns.is_in_order() && columns.max_local_len() * size >= LEAST_RUN;
         let start =
@@ -331,15 +277,30 @@ impl Output {
         })
     }
 
+    /// Has rank 0 write a compressed copy of the file beside it, and returns its path. Every rank must call it.
+    fn compress(&self) -> Result<PathBuf> {
+        let (from, to) = (self.temporary.clone(), self.temporary.with_extension("gzip"));
+        let (copy, path, is_first) = (to.clone(), self.path.clone(), self.comm.rank() == 0);
+        let (origin, slots) = (self.origin.clone(), self.slots.clone());
+        let task = IoTask::start(&self.comm, "write behind", "compress".into(), move |token| {
+            let go_on = || token.check().map_err(|cause| cause.to_string().into());
+            if is_first { compress(&from, &copy, &origin, &slots, go_on) } else { Ok(()) }
+                .map_err(|cause| unwritable(ErrorKind::Io, &path, &raw::cause(&cause)))
+        });
+        task.finish(&self.comm).map(|()| to)
+    }
+
     /// Gives each named dataset its attributes, and the file its name. Every rank must call it.
     pub fn finish<'a>(
         &self,
-        notes: impl Iterator<Item = (&'a str, &'a [(String, Attribute)])>,
+        notes: impl Iterator<Item = (String, &'a [(String, Attribute)])>,
+        compression: Compression,
     ) -> Result<PathBuf> {
+        let whole = if compression == Compression::Gzip { self.compress()? } else { self.temporary.clone() };
         self.comm.on_first("finish the output", || {
-            let annotated = raw::open(&self.temporary, OpenMode::ReadWrite).and_then(|file| {
+            let annotated = raw::open(&whole, OpenMode::ReadWrite).and_then(|file| {
                 for (name, attributes) in notes {
-                    let dataset = file.dataset(name)?;
+                    let dataset = file.dataset(&name)?;
                     attributes.iter().try_for_each(|(key, value)| annotate(&dataset, key, value))?;
                 }
                 close(file)
@@ -347,14 +308,20 @@ impl Output {
             annotated.map_err(|cause| self.failed(&cause))
         })?;
         // The name must not reach the disk before the data.
-        self.flush().finish(&self.comm)?;
+        if compression == Compression::Gzip {
+            let copy = whole.clone();
+            self.on_first_disk("flush", ErrorKind::Io, Ok(()), || std::fs::File::open(copy)?.sync_all())
+        } else {
+            self.flush()
+        }
+        .finish(&self.comm)?;
         self.comm.on_first("rename the output", || {
             self.own.iter().try_for_each(|(destination, _)| destination.check())?;
             if let Ok(earlier) = std::fs::metadata(&self.path) {
                 // Some file systems have no permissions to set.
-                let _ = std::fs::set_permissions(&self.temporary, earlier.permissions());
+                let _ = std::fs::set_permissions(&whole, earlier.permissions());
             }
-            std::fs::rename(&self.temporary, &self.path)
+            std::fs::rename(&whole, &self.path)
                 .map_err(|cause| unwritable(ErrorKind::Io, &self.path, &cause))?;
             self.keep(false);
             Ok(())
@@ -378,103 +345,5 @@ impl Drop for Output {
         } else {
             draft.remove();
         }
-    }
-}
-
-/// Where each of these datasets lies, unless it is empty.
-fn bytes_of(datasets: &[&Written], extents: &Extents) -> impl Iterator<Item = Range<u64>> {
-    datasets.iter().filter_map(|written| extents.get(&written.name)).map(|extent| extent.bytes.clone())
-}
-
-/// Fails unless the file `earlier` has the `kept` datasets whole, and where `extents` puts them.
-fn check_resumable(earlier: &Path, kept: &[&Written], extents: &Extents) -> Result<()> {
-    let name = earlier.display();
-    let has_moved =
-        |written: &&Written| written.offset != extents.get(&written.name).map(|extent| extent.bytes.start);
-    ensure!(!kept.iter().any(has_moved), "cannot resume: another version of HDF5 wrote {name}");
-    let Some(end) = bytes_of(kept, extents).map(|bytes| bytes.end).max() else { return Ok(()) };
-    let found = earlier.metadata().map_err(|cause| error!(Invalid, "cannot resume from {name}: {cause}"))?;
-    ensure!(
-        found.len() >= end,
-        "cannot resume: {name} has been cut short; without --resume the job starts afresh"
-    );
-    Ok(())
-}
-
-/// Copies parts of one file to the same places in another, and brings them to the disk.
-fn copy_ranges(from: &Path, to: &Path, ranges: &[Range<u64>]) -> std::io::Result<()> {
-    let unreadable = |cause| std::io::Error::other(format!("cannot resume from {}: {cause}", from.display()));
-    let mut source = std::fs::File::open(from).map_err(unreadable)?;
-    let mut target = std::fs::File::options().write(true).open(to)?;
-    for bytes in ranges {
-        source.seek(SeekFrom::Start(bytes.start))?;
-        target.seek(SeekFrom::Start(bytes.start))?;
-        let len = bytes.end - bytes.start;
-        if std::io::copy(&mut (&source).take(len), &mut target)? != len {
-            return Err(unreadable(std::io::ErrorKind::UnexpectedEof.into()));
-        }
-    }
-    target.sync_all()
-}
-
-/// Copies the HDF5 metadata (all but the datasets' elements) from the file `fresh` into `old`, and removes `fresh`. So
-/// `old` is valid whatever a crash has done to it, and can have other datasets after those that it keeps.
-fn transplant(fresh: &Path, old: &Path, extents: &Extents) -> std::io::Result<()> {
-    let (source, old, mut at) =
-        (std::fs::File::open(fresh)?, std::fs::File::options().write(true).open(old)?, 0);
-    let (len, mut elements) =
-        (source.metadata()?.len(), Vec::from_iter(extents.values().map(|extent| extent.bytes.clone())));
-    elements.sort_by_key(|bytes| bytes.start);
-    for bytes in elements.into_iter().chain(std::iter::once(len..len)) {
-        let mut between = vec![0; (bytes.start - at) as usize];
-        source.read_exact_at(&mut between, at).and_then(|()| old.write_all_at(&between, at))?;
-        at = bytes.end;
-    }
-    old.set_len(len).and_then(|()| std::fs::remove_file(fresh))
-}
-
-fn usual_type(cell: Cell) -> hdf5::Result<Option<Datatype>> {
-    match cell {
-        Cell::Number(number) => raw::datatype(number, &raw::usual_parts()).map(Some),
-        Cell::Opaque(_) => Ok(None),
-    }
-}
-
-/// Creates the file with every dataset contiguous and allocated early, so that writing one changes nothing else in the
-/// file. A dataset's offset depends only on the slots before it.
-fn lay_out(path: &Path, job: &str, slots: &[&Slot]) -> hdf5::Result<Extents> {
-    let (file, mut extents) = (raw::open(path, OpenMode::Create)?, Extents::new());
-    for slot in slots {
-        let datatype = slot.datatype.clone().or(usual_type(slot.cell)?).ok_or("a record has no type")?;
-        let builder = file
-            .new_dataset_builder()
-            .no_chunk()
-            .alloc_time(Some(AllocTime::Early))
-            .fill_time(FillTime::Never);
-        let dataset = builder.empty_as(datatype).shape(&slot.dims[..]).create(&*slot.name)?;
-        let bytes = dataset.offset().map(|start| start..start + dataset.storage_size());
-        extents.extend(
-            bytes.map(|bytes| (slot.name.clone(), Extent { bytes, is_plain: slot.datatype.is_none() })),
-        );
-    }
-    file.new_attr::<i64>().create(FORMAT_KEY)?.write_scalar(&FORMAT)?;
-    annotate(&file, "rankweave_version", &Attribute::Text(env!("CARGO_PKG_VERSION").into()))?;
-    annotate(&file, "job", &Attribute::Text(job.into()))?;
-    close(file).map(|()| extents)
-}
-
-fn close(file: File) -> hdf5::Result<()> {
-    file.flush().and(file.close())
-}
-
-fn annotate(object: &Location, key: &str, value: &Attribute) -> hdf5::Result<()> {
-    match value {
-        Attribute::Text(text) => {
-            let text: VarLenUnicode = text.parse().map_err(|cause| format!("{cause}"))?;
-            object.new_attr::<VarLenUnicode>().create(key)?.write_scalar(&text)
-        }
-        Attribute::Real(value) => object.new_attr::<f64>().create(key)?.write_scalar(value),
-        Attribute::Integer(value) => object.new_attr::<i64>().create(key)?.write_scalar(value),
-        Attribute::Integers(values) => object.new_attr_builder().with_data(values).create(key).map(drop),
     }
 }

@@ -1,6 +1,7 @@
 //! The calls that the `hdf5` crate's safe layer lacks. All of this module's `unsafe` is here.
 
 use std::ffi::{CStr, c_char};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::ptr::null_mut;
@@ -10,17 +11,26 @@ use hdf5::types::{CompoundField, CompoundType, FloatSize, IntSize, TypeDescripto
 use hdf5::{Dataset, Dataspace, Datatype, File, FileBuilder, OpenMode, h5check};
 use hdf5_sys::h5p::{self, H5P_DEFAULT};
 use hdf5_sys::h5t::{self, H5T_class_t as Class};
-use hdf5_sys::{h5, h5d, h5s, h5z};
+use hdf5_sys::{h5, h5a, h5d, h5s, h5z};
 use mpi::ffi;
 use serde::{Deserialize, Serialize};
 
 use super::selection::Stripes;
 use crate::element::{ElementType, ScalarType};
+use crate::error::printable;
 use crate::transport::{Library, MpiComm};
 
 /// The cause of a failure, without the stack of HDF5's own functions above it.
 pub(super) fn cause(error: &hdf5::Error) -> String {
-    system_cause(error).unwrap_or_else(|| innermost(error))
+    let cause = system_cause(error).unwrap_or_else(|| innermost(error));
+    if !cause.contains("version") {
+        return printable(cause);
+    }
+    let (major, minor, patch) = hdf5::library_version();
+    printable(format_args!(
+        "{cause}; it seems that a newer HDF5 wrote it than this {major}.{minor}.{patch}, so build with a newer one, or \
+         write the file with h5py's default `libver`"
+    ))
 }
 
 /// What the operating system said, if it was that which failed.
@@ -55,7 +65,17 @@ pub(super) fn mpi_forbids_this_thread() -> bool {
 ///
 /// It names the POSIX driver, `sec2`, because `HDF5_DRIVER` in the environment can make MPI-IO the default.
 pub(super) fn open(path: &Path, mode: OpenMode) -> hdf5::Result<File> {
-    FileBuilder::new().with_fapl(|access| access.sec2().file_locking(false)).open_as(path, mode)
+    open_with_cache(path, mode, None)
+}
+
+/// The same, with room in the chunk cache for a `chunk` of so many bytes.
+pub(super) fn open_with_cache(path: &Path, mode: OpenMode, chunk: Option<usize>) -> hdf5::Result<File> {
+    let mut builder = FileBuilder::new();
+    builder.fapl().sec2().file_locking(false);
+    if let Some(bytes) = chunk {
+        builder.fapl().chunk_cache(1, bytes, 1.0);
+    }
+    builder.open_as(path, mode)
 }
 
 /// Whether the ranks can open this file together.
@@ -112,33 +132,35 @@ pub(super) enum Buffer<'a> {
     From(&'a [u8]),
 }
 
-/// Moves `piece` of a dataset of one or two dimensions, or joins a collective transfer with nothing.
+/// Moves a hyperslab of a dataset, or joins a collective transfer with nothing. A dataset of one dimension also takes
+/// the hyperslab of a column.
 pub(super) fn transfer(
     dataset: &Dataset,
     list: Option<&hdf5::PropertyList>,
     memory_type: &Datatype,
-    piece: Option<&[Stripes; 2]>,
+    hyperslab: Option<&[Stripes]>,
     buffer: Buffer<'_>,
 ) -> hdf5::Result<()> {
     let (in_file, list) = (dataset.space()?, list.map_or(H5P_DEFAULT, |list| list.id()));
     let dims = in_file.ndim();
-    let shape = piece.map_or([0, 0], |piece| piece.each_ref().map(|stripes| stripes.local.len()));
+    let shape = hyperslab.map_or(vec![0; dims], |all| all.iter().take(dims).map(Stripes::len).collect());
     let len = match &buffer {
         Buffer::Into(bytes) => bytes.len(),
         Buffer::From(bytes) => bytes.len(),
     };
-    if !(1..=2).contains(&dims) || shape[..dims].iter().product::<usize>() * memory_type.size() != len {
+    if dims == 0 || shape.len() != dims || shape.iter().product::<usize>() * memory_type.size() != len {
         return Err("the dataset has changed since the job started".into());
     }
     // With the same shape on both sides HDF5 moves rows, and otherwise single elements.
-    let in_memory = Dataspace::try_new(&shape.map(|len| len.max(1))[..dims])?;
+    let in_memory = Dataspace::try_new(Vec::from_iter(shape.iter().map(|&len| len.max(1))))?;
     // SAFETY: each array has an entry for each dimension, and the buffer holds the selection.
     sync(|| unsafe {
-        if let Some(piece) = piece {
+        if let Some(hyperslab) = hyperslab {
             let fields: [fn(&Stripes) -> usize; 4] = [|s| s.start, |s| s.stride, |s| s.count, |s| s.block];
-            let values = fields.map(|field| piece.each_ref().map(|stripes| field(stripes) as h5::hsize_t));
+            let values = fields
+                .map(|field| Vec::from_iter(hyperslab.iter().map(|stripes| field(stripes) as h5::hsize_t)));
             let ([start, stride, count, block], set) =
-                (values.each_ref().map(|pair| pair.as_ptr()), h5s::H5S_SELECT_SET);
+                (values.each_ref().map(|list| list.as_ptr()), h5s::H5S_SELECT_SET);
             h5check(h5s::H5Sselect_hyperslab(in_file.id(), set, start, stride, count, block))?;
         } else {
             h5check(h5s::H5Sselect_none(in_file.id()))?;
@@ -163,7 +185,32 @@ pub(super) struct Stored {
     pub is_exact: bool,
     /// Whether an element holds its whole value, and so means the same in another file.
     pub is_plain: bool,
-    pub parts: PartNames,
+    /// Whether an element's bytes are those of that number in memory, although its type is another.
+    is_native: bool,
+    is_bitfield: bool,
+    parts: PartNames,
+}
+
+impl Stored {
+    /// The number that an enum or a bit field is, if its bytes can be taken for one as they are.
+    pub fn native_number(&self) -> Option<ElementType> {
+        self.number.clone().ok().filter(|_| self.is_native)
+    }
+
+    /// The type to read it with, so that memory holds its `number`.
+    pub fn memory_type(&self, number: ElementType) -> hdf5::Result<Datatype> {
+        use hdf5::globals::{H5T_NATIVE_B8, H5T_NATIVE_B16, H5T_NATIVE_B32, H5T_NATIVE_B64};
+        // HDF5 converts a bit field only to another.
+        let bits = match number.size() {
+            _ if !self.is_bitfield => return datatype(number, &self.parts),
+            1 => *H5T_NATIVE_B8,
+            2 => *H5T_NATIVE_B16,
+            4 => *H5T_NATIVE_B32,
+            _ => *H5T_NATIVE_B64,
+        };
+        // SAFETY: the type is HDF5's own, and the new id is given one owner.
+        sync(|| unsafe { hdf5::from_id(h5check(h5t::H5Tcopy(bits))?) })
+    }
 }
 
 /// What a complex type calls its real and imaginary parts.
@@ -214,16 +261,35 @@ pub(super) fn classify(datatype: &Datatype) -> hdf5::Result<Stored> {
     let inner = inner_types(datatype)?;
     let members = inner.iter().map(|(_, member)| classify(member)).collect::<hdf5::Result<Vec<_>>>()?;
     let is_plain = members.iter().all(|member| member.is_plain);
-    let stored = |number, is_exact| Stored { size, number, is_exact, is_plain, parts: usual_parts() };
+    let stored = |number, is_exact| Stored {
+        size,
+        number,
+        is_exact,
+        is_plain,
+        is_native: false,
+        is_bitfield: false,
+        parts: usual_parts(),
+    };
     let other = |what: &str| stored(Err(what.into()), false);
     // SAFETY: the type is live, and of the class that each call needs.
     Ok(sync(|| unsafe {
+        let is_native = |number: ElementType| {
+            let own_order = h5t::H5Tget_order(*hdf5::globals::H5T_NATIVE_INT);
+            let is_in_order = size == 1 || h5t::H5Tget_order(id) == own_order;
+            is_in_order && number.size() == size && h5t::H5Tget_precision(id) == 8 * size
+        };
         match class(datatype) {
+            Class::H5T_BITFIELD => match ElementType::integer(false, size) {
+                Some(number) => {
+                    Stored { is_native: is_native(number), is_bitfield: true, ..stored(Ok(number), false) }
+                }
+                None => other("bit fields of an unusual size"),
+            },
             Class::H5T_INTEGER => {
                 let signed = h5t::H5Tget_sign(id) != h5t::H5T_sign_t::H5T_SGN_NONE;
                 let number =
                     ElementType::integer(signed, size.next_power_of_two()).unwrap_or(ElementType::F64);
-                stored(Ok(number), number.size() == size)
+                Stored { is_native: is_native(number), ..stored(Ok(number), number.size() == size) }
             }
             Class::H5T_FLOAT => match (size, h5t::H5Tget_ebias(id)) {
                 (2, 15) => stored(Ok(ElementType::F16), true),
@@ -239,7 +305,8 @@ pub(super) fn classify(datatype: &Datatype) -> hdf5::Result<Stored> {
             Class::H5T_VLEN => Stored { is_plain: false, ..other("lists of varying length") },
             Class::H5T_REFERENCE => Stored { is_plain: false, ..other("references") },
             Class::H5T_ARRAY => other("an array in each element"),
-            _ => other("values that are not numbers"),
+            Class::H5T_OPAQUE => other("opaque bytes"),
+            _ => other("values of an unknown type"),
         }
     }))
 }
@@ -255,7 +322,15 @@ fn complex(inner: &[(String, Datatype)], members: &[Stored], size: usize) -> Opt
     let number = ElementType::from(ScalarType::of(true, re.scalar().is_double() || im.scalar().is_double()));
     let is_exact = re == im && *re == number.real() && members[0].is_exact;
     let is_real = !re.scalar().is_complex() && !im.scalar().is_complex();
-    is_real.then_some(Stored { size, number: Ok(number), is_exact, is_plain: true, parts })
+    is_real.then_some(Stored {
+        size,
+        number: Ok(number),
+        is_exact,
+        is_plain: true,
+        is_native: false,
+        is_bitfield: false,
+        parts,
+    })
 }
 
 /// The type of a number in memory. HDF5 matches the parts of a complex one by name.
@@ -299,8 +374,36 @@ pub(super) fn decode_type(bytes: &[u8]) -> hdf5::Result<Datatype> {
     sync(|| unsafe { hdf5::from_id(h5check(h5t::H5Tdecode1(bytes.as_ptr().cast()))?) })
 }
 
-/// The first filter of a dataset that this HDF5 cannot undo.
-pub(super) fn missing_filter(dataset: &Dataset) -> hdf5::Result<Option<String>> {
+/// All the elements of an attribute, as `memory_type`.
+pub(super) fn read_attribute(attribute: &hdf5::Attribute, memory_type: &Datatype) -> hdf5::Result<Vec<u8>> {
+    let mut bytes = vec![0u8; attribute.space()?.size() * memory_type.size()];
+    // SAFETY: the attribute and the type are live, and the buffer holds every element.
+    sync(|| h5check(unsafe { h5a::H5Aread(attribute.id(), memory_type.id(), bytes.as_mut_ptr().cast()) }))?;
+    Ok(bytes)
+}
+
+pub(super) fn write_attribute(
+    attribute: &hdf5::Attribute,
+    memory_type: &Datatype,
+    bytes: &[u8],
+) -> hdf5::Result<()> {
+    if bytes.len() != attribute.space()?.size() * memory_type.size() {
+        return Err("the values do not fill the attribute".into());
+    }
+    // SAFETY: the attribute and the type are live, and the buffer holds every element.
+    sync(|| h5check(unsafe { h5a::H5Awrite(attribute.id(), memory_type.id(), bytes.as_ptr().cast()) }))
+        .map(drop)
+}
+
+/// A filter that the chunks of a dataset have gone through.
+pub(super) struct Filter {
+    pub name: String,
+    /// Whether this HDF5 can undo it.
+    pub is_installed: bool,
+}
+
+pub(super) fn filters(dataset: &Dataset) -> hdf5::Result<Vec<Filter>> {
+    let mut filters = Vec::new();
     // SAFETY: the list is live, and the name's buffer is longer than stated and so ends in a NUL.
     sync(|| unsafe {
         let list: hdf5::PropertyList = hdf5::from_id(h5check(h5d::H5Dget_create_plist(dataset.id()))?)?;
@@ -317,13 +420,12 @@ pub(super) fn missing_filter(dataset: &Dataset) -> hdf5::Result<Option<String>> 
                 text,
                 null_mut(),
             ))?;
-            if h5z::H5Zfilter_avail(id) <= 0 {
-                let name = CStr::from_ptr(name.as_ptr()).to_string_lossy();
-                let name = name.split([';', ':']).next().unwrap_or_default();
-                return Ok(Some(if name.is_empty() { id.to_string() } else { format!("{id} ({name})") }));
-            }
+            let name = CStr::from_ptr(name.as_ptr()).to_string_lossy();
+            let name = name.split([';', ':']).next().unwrap_or_default();
+            let name = if name.is_empty() { id.to_string() } else { format!("{id} ({name})") };
+            filters.push(Filter { name, is_installed: h5z::H5Zfilter_avail(id) > 0 });
         }
-        Ok(None)
+        Ok(filters)
     })
 }
 
@@ -331,6 +433,41 @@ pub(super) fn missing_filter(dataset: &Dataset) -> hdf5::Result<Option<String>> 
 pub(super) struct VirtualSource {
     pub file: String,
     pub dataset: String,
+    /// `None` if the mapping is unlimited, or empty.
+    pub extent: Option<MappedExtent>,
+}
+
+/// How much a virtual dataset takes of a source.
+pub(super) struct MappedExtent {
+    /// The box around its place in the virtual dataset.
+    pub place: Vec<Range<usize>>,
+    pub elements: usize,
+    /// The least sizes that the source must have. There are none if all of it is mapped.
+    pub needed: Vec<usize>,
+}
+
+/// The box around a selection, unless that is empty or unlimited.
+fn bounds(space: &Dataspace) -> Option<Vec<Range<usize>>> {
+    let (mut first, mut last) = (vec![0; space.ndim()], vec![0; space.ndim()]);
+    // SAFETY: the space is live, and each array has an entry for each dimension.
+    let status =
+        sync(|| unsafe { h5s::H5Sget_select_bounds(space.id(), first.as_mut_ptr(), last.as_mut_ptr()) });
+    let range = |(first, last): (u64, u64)| Some(first as usize..last.checked_add(1)? as usize);
+    (status >= 0).then(|| first.into_iter().zip(last).map(range).collect())?
+}
+
+fn mapped_extent(list: &hdf5::PropertyList, index: usize) -> Option<MappedExtent> {
+    // SAFETY: the list is live and has this mapping, and each new id is given one owner.
+    sync(|| unsafe {
+        let space = |id| hdf5::from_id::<Dataspace>(id).ok();
+        let place = space(h5p::H5Pget_virtual_vspace(list.id(), index))?;
+        let elements =
+            usize::try_from(h5s::H5Sget_select_npoints(place.id())).ok().filter(|&count| count > 0)?;
+        let source = space(h5p::H5Pget_virtual_srcspace(list.id(), index))
+            .filter(|source| h5s::H5Sget_select_type(source.id()) == h5s::H5S_sel_type::H5S_SEL_HYPERSLABS);
+        let needed = source.as_ref().and_then(bounds).into_iter().flatten().map(|range| range.end).collect();
+        Some(MappedExtent { place: bounds(&place)?, elements, needed })
+    })
 }
 
 /// The files and datasets that a virtual dataset with this creation list maps; none for any other dataset.
@@ -342,9 +479,9 @@ pub(super) fn virtual_sources(list: &hdf5::PropertyList) -> Vec<VirtualSource> {
         let source = |index| {
             let [file, dataset] = [h5p::H5Pget_virtual_filename, h5p::H5Pget_virtual_dsetname].map(|get| {
                 let is_found = get(list.id(), index, name.as_mut_ptr(), 4096) > 0;
-                is_found.then(|| CStr::from_ptr(name.as_ptr()).to_string_lossy().into())
+                is_found.then(|| CStr::from_ptr(name.as_ptr()).to_string_lossy().replace("%%", "%"))
             });
-            Some(VirtualSource { file: file?, dataset: dataset? })
+            Some(VirtualSource { file: file?, dataset: dataset?, extent: mapped_extent(list, index) })
         };
         (0..count).filter_map(source).collect()
     })

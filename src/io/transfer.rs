@@ -9,12 +9,12 @@ use hdf5::{Dataset, Datatype, File, OpenMode, PropertyList};
 
 use super::io_task::CancelToken;
 use super::raw::{self, Buffer};
-use super::selection::{Stripes, pieces};
+use super::selection::{Piece, Stripes, pieces};
 use crate::array::{OwnedTile, Tile, redistribute};
 use crate::comm::{Agreement, Comm};
 use crate::device::Staging;
 use crate::error::{Error, Result};
-use crate::layout::{GlobalRange, Grid, Layout};
+use crate::layout::{GlobalRange, Grid, Layout, MatrixAxis};
 use crate::memory::{Space, slabs};
 use crate::progress;
 use crate::transport::Library;
@@ -24,8 +24,10 @@ pub(super) struct Target<'a> {
     pub path: &'a Path,
     pub dataset: &'a str,
     pub mode: OpenMode,
-    /// Whether the dataset is stored contiguously. Collective MPI-IO is used only then, as it gains nothing on chunks.
-    pub is_contiguous: bool,
+    /// Whether each piece is one transfer, of long runs of a contiguous dataset. Collective MPI-IO is used only then.
+    pub suits_mpi_io: bool,
+    /// The bytes of a chunk that is to stay inflated from one piece to the next.
+    pub chunk_cache: Option<usize>,
     /// The type in memory. Without one, the bytes move as the file has them.
     pub memory_type: Option<Datatype>,
     pub failed: &'a dyn Fn(hdf5::Error) -> Error,
@@ -40,29 +42,25 @@ pub(super) struct Open {
     file: File,
 }
 
-/// Moves one piece between the file and a buffer.
-pub(super) type Move<'a> = &'a mut dyn FnMut(Buffer<'_>) -> Result<()>;
+/// Moves a hyperslab, which has stripes for each axis, between the file and a buffer.
+pub(super) type Move<'a> = &'a mut dyn FnMut(&[Stripes], Buffer<'_>) -> Result<()>;
 
 impl Target<'_> {
-    /// Calls `step` with each piece of this rank's tile, of at most `limit` elements, and with the function that
-    /// moves it. Every rank must call it.
+    /// Calls `step` with each of this rank's pieces, which have `elements` in all, and with the function that moves it.
+    /// Every rank must call it.
     pub fn run(
         &self,
         comm: &Comm,
-        layout: &Layout,
-        limit: usize,
-        mut step: impl FnMut(&[Stripes; 2], Move<'_>) -> Result<()>,
+        elements: usize,
+        pieces: impl Iterator<Item = Piece>,
+        mut step: impl FnMut(&Piece, Move<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (doing, all, mut done) = (
-            if self.mode == OpenMode::Read { "reading" } else { "writing" },
-            layout.tile_shape(comm.rank()),
-            0,
-        );
-        let mut pieces = pieces(layout, comm.rank(), limit).inspect(|[rows, cols]| {
-            comm.monitor().progress(doing, done as f64 / (all[0] * all[1]) as f64);
-            done += rows.local.len() * cols.local.len();
+        let (doing, mut done) = (if self.mode == OpenMode::Read { "reading" } else { "writing" }, 0);
+        let mut pieces = pieces.inspect(|piece| {
+            comm.monitor().progress(doing, done as f64 / elements as f64);
+            done += piece.len();
         });
-        if self.is_contiguous && comm.size() > 1 && raw::can_open_together(self.path) {
+        if self.suits_mpi_io && comm.size() > 1 && raw::can_open_together(self.path) {
             comm.barrier()?;
             let opened = self.together(comm, true, || {
                 raw::open_together(comm.mpi(), self.path, self.mode)
@@ -87,7 +85,7 @@ impl Target<'_> {
         // Without MPI-IO any number of ranks can read a file, but only one can write it.
         let turns = if self.mode == OpenMode::Read { 1 } else { comm.size() };
         (0..turns).try_for_each(|turn| {
-            let open = || raw::open(self.path, self.mode).and_then(|file| self.open_in(file, None));
+            let open = || self.open_alone();
             let open = (turns == 1 || turn == comm.rank())
                 .then(|| self.together(comm, false, open))
                 .transpose()
@@ -102,6 +100,34 @@ impl Target<'_> {
         })
     }
 
+    /// Writes a matrix, whose first element goes to row and column `origin`. Every rank must call it.
+    pub fn write(&self, tile: &Tile<'_>, origin: [usize; 2], staging: &mut Staging) -> Result<()> {
+        let comm = tile.comm;
+        let pieces = pieces(&tile.layout, comm.rank(), comm.limits().slab / tile.size);
+        self.run(comm, tile.shape().iter().product(), pieces, |Piece { local, stripes }, transfer| {
+            let placed = MatrixAxis::BOTH
+                .map(|dim| Stripes { start: origin[dim] + stripes[dim].start, ..stripes[dim] });
+            transfer(&placed, Buffer::From(staging.read(tile.region.cells(local.clone(), tile.size))?))
+        })
+    }
+
+    /// Writes a matrix whose tiles are many short runs of the file. The ranks exchange a band of it at a time, so that
+    /// each has long runs to write. Every rank must call it.
+    pub fn write_in_bands(&self, tile: &Tile<'_>, staging: &mut Staging) -> Result<()> {
+        let (comm, ranks) = (tile.comm, tile.comm.size());
+        // A rank's whole rows may come to twice its even share.
+        for band in slabs(tile.layout.shape(), comm.limits().slab / tile.size / 2 * ranks) {
+            let shape = band.each_ref().map(|range| range.len());
+            let grid = if shape[0] >= ranks { Grid::new(ranks, 1) } else { Grid::new(1, ranks) };
+            let joined = OwnedTile::new(comm, &Layout::blocked(shape, grid?)?, tile.size, Space::Host);
+            let joined = comm.agree_on("write", joined)?;
+            let origin = band.each_ref().map(|range| range.start);
+            redistribute(&tile.clone().slice(band.map(GlobalRange::new)), &joined.borrow(), false)?;
+            self.write(&joined.borrow(), origin, staging)?;
+        }
+        Ok(())
+    }
+
     /// Writes a matrix through rank 0, which gathers it a slab at a time. No other rank opens the file. Every rank
     /// must call it.
     pub fn write_through_first(&self, tile: &Tile<'_>, staging: &mut Staging) -> Result<()> {
@@ -112,8 +138,8 @@ impl Target<'_> {
             let block = [rows.len(), cols.len()];
             let layout = Layout::block_cyclic(block, block, Grid::new(comm.size(), 1)?)?;
             let gathered = comm.agree_on("write", OwnedTile::new(comm, &layout, tile.size, Space::Host))?;
-            let slab = [rows, cols].map(GlobalRange::new);
-            redistribute(&tile.clone().slice(slab), &gathered.borrow(), false)?;
+            let slab = [rows, cols];
+            redistribute(&tile.clone().slice(slab.clone().map(GlobalRange::new)), &gathered.borrow(), false)?;
             let written = if comm.rank() == 0 {
                 let bytes = staging.read(gathered.borrow().region);
                 bytes.and_then(|bytes| self.write_alone(comm, &slab.map(Stripes::run), bytes))
@@ -129,7 +155,7 @@ impl Target<'_> {
     /// Opens the file, writes one piece and closes it. On NFS closing waits for the server, and so for one piece only.
     fn write_alone(&self, comm: &Comm, piece: &[Stripes; 2], bytes: &[u8]) -> Result<()> {
         let write = || {
-            let open = self.open_in(raw::open(self.path, self.mode)?, None)?;
+            let open = self.open_alone()?;
             raw::transfer(&open.dataset, None, &open.memory_type, Some(piece), Buffer::From(bytes))
                 .map(|()| open)
         };
@@ -140,18 +166,21 @@ impl Target<'_> {
     pub fn read_alone(
         &self,
         token: &CancelToken,
-        mut pieces: impl Iterator<Item = [Stripes; 2]>,
-        mut step: impl FnMut(&[Stripes; 2], Move<'_>) -> Result<()>,
+        mut pieces: impl Iterator<Item = Piece>,
+        mut step: impl FnMut(&Piece, Move<'_>) -> Result<()>,
     ) -> Result<()> {
-        let open =
-            raw::open(self.path, self.mode).and_then(|file| self.open_in(file, None)).map_err(self.failed)?;
+        let open = self.open_alone().map_err(self.failed)?;
         pieces.try_for_each(|piece| {
             token.check()?;
-            step(&piece, &mut |buffer| {
-                raw::transfer(&open.dataset, None, &open.memory_type, Some(&piece), buffer)
+            step(&piece, &mut |hyperslab, buffer| {
+                raw::transfer(&open.dataset, None, &open.memory_type, Some(hyperslab), buffer)
                     .map_err(self.failed)
             })
         })
+    }
+
+    fn open_alone(&self) -> hdf5::Result<Open> {
+        self.open_in(raw::open_with_cache(self.path, self.mode, self.chunk_cache)?, None)
     }
 
     fn open_in(&self, file: File, list: Option<PropertyList>) -> hdf5::Result<Open> {
@@ -192,8 +221,8 @@ impl Target<'_> {
         &self,
         comm: &Comm,
         open: Result<Option<&Open>>,
-        pieces: &mut impl Iterator<Item = [Stripes; 2]>,
-        step: &mut impl FnMut(&[Stripes; 2], Move<'_>) -> Result<()>,
+        pieces: &mut impl Iterator<Item = Piece>,
+        step: &mut impl FnMut(&Piece, Move<'_>) -> Result<()>,
     ) -> Result<()> {
         let (open, mut outcome) = open.map_or_else(|failure| (None, Err(failure)), |open| (open, Ok(())));
         loop {
@@ -212,19 +241,19 @@ impl Target<'_> {
         &self,
         comm: &Comm,
         open: &Open,
-        piece: Option<&[Stripes; 2]>,
-        step: &mut impl FnMut(&[Stripes; 2], Move<'_>) -> Result<()>,
+        piece: Option<&Piece>,
+        step: &mut impl FnMut(&Piece, Move<'_>) -> Result<()>,
     ) -> Result<()> {
-        let transfer = |piece, buffer: Buffer<'_>| {
+        let transfer = |hyperslab: Option<&[Stripes]>, buffer: Buffer<'_>| {
             let list = open.list.as_ref();
-            let call = || raw::transfer(&open.dataset, list, &open.memory_type, piece, buffer);
+            let call = || raw::transfer(&open.dataset, list, &open.memory_type, hyperslab, buffer);
             self.together(comm, list.is_some(), call).map_err(self.failed)
         };
         let mut joined = false;
-        let outcome = piece.map_or(Ok(()), |stripes| {
-            step(stripes, &mut |buffer| {
+        let outcome = piece.map_or(Ok(()), |piece| {
+            step(piece, &mut |hyperslab, buffer| {
                 joined = true;
-                transfer(piece, buffer)
+                transfer(Some(hyperslab), buffer)
             })
         });
         if joined || open.list.is_none() {

@@ -96,7 +96,9 @@ impl Checkpoint {
                 match entry {
                     Entry::Format(format) => checkpoint.format = Some(format),
                     Entry::Job(identity) => checkpoint.identity = Some(identity),
-                    Entry::Step(step) if step.number == checkpoint.finished.len() + 1 => {
+                    // A step that has run again, for a result that is not saved, outdates those after it.
+                    Entry::Step(step) if (1..=checkpoint.finished.len() + 1).contains(&step.number) => {
+                        checkpoint.finished.truncate(step.number - 1);
                         checkpoint.finished.push(step)
                     }
                     Entry::Step(_) => {}

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Serialize, Serializer};
 
 use crate::device::Backend;
+use crate::error::printable;
 use crate::io::Attribute;
 use crate::linalg::{GemmReport, GemmSchedule, Method};
 use crate::transport::Route;
@@ -15,7 +16,7 @@ use crate::transport::Route;
 pub struct StepReport {
     /// Its place in the job, from 1.
     pub step: usize,
-    /// `"gemm"`, `"alltoallv"` or `"collective"`.
+    /// `"gemm"`, `"add"`, `"alltoallv"` or `"collective"`.
     pub op: &'static str,
     /// The key and the sizes of each input.
     #[serde(serialize_with = "as_map")]
@@ -101,6 +102,7 @@ impl StepReport {
 impl fmt::Display for StepReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { step, op, result, dtype, backend, rate, rate_unit, .. } = self;
+        let result = printable(result);
         let inputs: Vec<_> =
             self.inputs.iter().map(|(key, dims)| format!("{key} {}", joined(dims, "x"))).collect();
         writeln!(
@@ -114,7 +116,7 @@ impl fmt::Display for StepReport {
             "  grid {}, backend {backend}, route {}{}",
             joined(&self.grid, "x"),
             joined(&self.routes, "+"),
-            self.plan.as_ref().map_or(String::new(), |plan| format!(", plan {plan}"))
+            self.plan.as_ref().map_or(String::new(), |plan| format!(", plan {}", printable(plan)))
         )?;
         if let Some(schedule) = &self.schedule {
             writeln!(f, "  schedule: {schedule}")?;

@@ -6,16 +6,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::Job;
+use super::array::Array;
 use super::checkpoint::{Checkpoint, Entry, Finished, Identity};
+use super::earlier::{ResultSpec, Results};
 use super::report::StepReport;
 use super::schedule::{Forecast, JobSchedule, Target};
-use super::source::{Array, ResultSpec, Results};
 use super::step::{Phase, timed};
 use crate::array::OwnedTile;
 use crate::comm::Comm;
 use crate::device::ExactFitGuard;
-use crate::error::{Error, Result, counted};
-use crate::io::{Attribute, Draft, Input, Output, Status, start_hdf5};
+use crate::error::{Error, Result, counted, printable};
+use crate::io::{Attribute, Draft, Input, Output, Status, View, start_hdf5};
 use crate::progress;
 use crate::transport::Route;
 
@@ -51,7 +52,8 @@ pub(super) fn earlier_work(job: &Job, comm: &Comm) -> Result<(Vec<Finished>, Opt
             .then(|| Checkpoint::to_resume(&path, &Identity::of(job)))
             .transpose()?
             .flatten();
-        Ok(checkpoint.as_ref().map_or(Vec::new(), |found| found.finished.clone()))
+        let finished = checkpoint.as_ref().map_or(&[][..], |found| &found.finished);
+        Ok(finished[..job.resumable(finished.len().min(job.steps.len()))].to_vec())
     })?;
     Ok((finished, checkpoint))
 }
@@ -60,16 +62,13 @@ impl<'a> Run<'a> {
     pub(super) fn start(job: &'a Job, comm: &Comm) -> Result<Self> {
         let (finished, checkpoint) = earlier_work(job, comm)?;
         let schedule = JobSchedule::new(job, comm, &Target::of(comm)?, &finished)?;
-        let result_specs = Vec::from_iter(
-            schedule
-                .restored
-                .iter()
-                .cloned()
-                .chain(schedule.items.iter().flat_map(|item| item.step.result_specs())),
-        );
+        let to_save =
+            schedule.items.iter().zip(&job.steps[finished.len()..]).filter(|(_, entry)| entry.is_saved);
+        let new = to_save.flat_map(|(item, _)| item.step.result_specs());
+        let result_specs = Vec::from_iter(schedule.restored.iter().cloned().chain(new));
         let slots = Vec::from_iter(result_specs.iter().map(|spec| &*spec.slot));
         let kept = Vec::from_iter(finished.iter().flat_map(|step| &step.results));
-        let output = Output::create(comm, &job.text, &slots, &kept, || {
+        let output = Output::create(comm, &job.origin(), &slots, &kept, || {
             let destination = job.destination()?;
             clear_away(&destination.path, checkpoint.is_none());
             Ok((destination, checkpoint.map(|checkpoint| checkpoint.draft)))
@@ -85,8 +84,9 @@ impl<'a> Run<'a> {
         for ResultSpec { slot, layout, .. } in
             schedule.restored.iter().filter(|spec| schedule.last_use.contains_key(&*spec.slot.name))
         {
-            let stored = Array::File(Input::inspect(comm, output.unfinished(), &slot.name, None)?);
-            results.insert(slot.name.clone(), stored.load(comm, &results, layout, slot.cell, true)?.into());
+            let view = View { is_raw: true, ..View::default() };
+            let stored = Array::File(Input::inspect(comm, output.unfinished(), &slot.name, &view)?.into());
+            results.insert(slot.name.clone(), stored.load(comm, &results, layout, slot.cell(), true)?.into());
         }
         let notes = finished.into_iter().map(|step| step.attributes).collect();
         Ok(Self {
@@ -131,13 +131,13 @@ impl<'a> Run<'a> {
             (&self.comm, &self.job.steps[index], &self.schedule.items[index - self.resumed_steps()..]);
         let (item, next, result_specs) = (&items[0], items.get(1), items[0].step.result_specs());
         let main = &result_specs[0].slot;
-        log::info!("step {}: {} -> {}", index + 1, entry.op, main.name);
+        log::info!("step {}: {} -> {}", index + 1, entry.op, printable(&main.name));
         let mut report = StepReport {
             step: index + 1,
             op: entry.op,
             result: main.name.clone(),
             shape: main.dims.clone(),
-            dtype: main.cell.to_string(),
+            dtype: main.cell().to_string(),
             grid: [comm.size(), 1],
             backend: comm.topology().backend(),
             routes: if comm.size() == 1 {
@@ -152,7 +152,8 @@ impl<'a> Run<'a> {
         let (attributes, can_wait, comm) =
             (report.attributes(), next.is_some_and(|next| next.overlaps), comm.clone());
         timed(&comm, &mut report, Phase::Write, || {
-            self.save(index, &result_specs, &tiles, attributes, can_wait)
+            let saved = if entry.is_saved { &result_specs[..] } else { &[] };
+            self.save(index, saved, &tiles, attributes, can_wait)
         })?;
         self.results.extend(result_specs.iter().map(|spec| spec.slot.name.clone()).zip(tiles));
         self.results.retain(|name, _| self.schedule.last_use.get(&**name).is_some_and(|&last| last > index));
@@ -171,25 +172,25 @@ impl<'a> Run<'a> {
     ) -> Result<()> {
         let (comm, output) = (self.comm.clone(), self.output.clone());
         self.wait_for_saving()?;
-        let is_large = result_specs[0].bytes() > comm.limits().slab / 4;
+        let is_large = result_specs.first().is_some_and(|main| main.bytes() > comm.limits().slab / 4);
         result_specs
             .iter()
             .zip(tiles)
             .skip(1)
             .try_for_each(|(spec, tile)| output.write(&spec.slot, &tile.borrow()))?;
-        let task = match (can_wait && is_large)
-            .then(|| output.write_behind(&result_specs[0].slot, &tiles[0]))
-            .flatten()
-        {
-            Some(task) => task,
-            None => output.write(&result_specs[0].slot, &tiles[0].borrow()).map(|()| output.flush())?,
+        let write_main = |main: &ResultSpec| {
+            let behind = (can_wait && is_large).then(|| output.write_behind(&main.slot, &tiles[0])).flatten();
+            behind.map_or_else(|| output.write(&main.slot, &tiles[0].borrow()).map(|()| output.flush()), Ok)
         };
+        let task = result_specs.first().map(write_main).transpose()?;
         let slots = Vec::from_iter(result_specs.iter().map(|spec| spec.slot.clone()));
         let data_key = comm.next_key();
         let journal_key = comm.next_key();
         self.notes.push(attributes.clone());
         let saving = progress::Background::start(async move {
-            task.finish_async(&comm, data_key).await?;
+            if let Some(task) = task {
+                task.finish_async(&comm, data_key).await?;
+            }
             let note = || {
                 let results = slots.iter().map(|slot| output.written(slot)).collect::<Result<_>>()?;
                 output.note(&Entry::Step(Finished { number: index + 1, results, attributes }))
@@ -217,9 +218,9 @@ impl<'a> Run<'a> {
         while self.step()?.is_some() {}
         self.output.keep(true);
         self.wait_for_saving()?;
-        let names = Vec::from_iter(self.job.steps.iter().map(|entry| entry.step.results().swap_remove(0)));
-        let path =
-            self.output.finish(names.iter().map(|name| &**name).zip(self.notes.iter().map(Vec::as_slice)))?;
+        let saved = self.job.steps.iter().zip(&self.notes).filter(|(entry, _)| entry.is_saved);
+        let notes = saved.map(|(entry, notes)| (entry.step.results().swap_remove(0), &notes[..]));
+        let path = self.output.finish(notes, self.job.compression)?;
         if self.comm.rank() == 0 {
             Draft::all_of(&path).into_iter().for_each(retire);
         }

@@ -8,13 +8,14 @@ use serde::Serialize;
 
 use super::Job;
 use super::checkpoint::Finished;
+use super::earlier::{ResultSpec, ResultSpecs};
 use super::footprint::{Footprint, total};
 use super::report::joined;
-use super::source::{Origin, ResultSpec, ResultSpecs};
+use super::source::Origin;
 use super::step::{Prepared, Setting};
 use crate::comm::Comm;
 use crate::device::Backend;
-use crate::error::{Result, bytes, ensure, error};
+use crate::error::{Result, bytes, ensure, error, printable};
 use crate::io::Written;
 use crate::layout::{Axis, Layout};
 use crate::linalg::{GemmSchedule, Machine};
@@ -139,7 +140,7 @@ impl<'a> JobSchedule<'a> {
         let mut last_use = FxHashMap::default();
         for (index, entry) in job.steps.iter().enumerate().skip(finished.len()) {
             for source in entry.step.sources() {
-                if let Origin::Result(name) = &source.origin {
+                if let Origin::Result { name, .. } = source.data() {
                     last_use.insert(&**name, index);
                 }
             }
@@ -222,7 +223,7 @@ impl<'a> JobSchedule<'a> {
                 op: job.steps[index].op,
                 result: slot.name.clone(),
                 shape: slot.dims.clone(),
-                dtype: slot.cell.to_string(),
+                dtype: slot.cell().to_string(),
                 schedule: step.gemm_schedule(),
                 bytes_sent: step.bytes_sent(),
                 overlaps: *overlaps,
@@ -298,7 +299,7 @@ impl fmt::Display for Forecast {
             host_memory,
         } in &self.steps
         {
-            writeln!(f, "step {step}: {op} -> {result} {} {dtype}", joined(shape, "x"))?;
+            writeln!(f, "step {step}: {op} -> {} {} {dtype}", printable(result), joined(shape, "x"))?;
             match schedule {
                 Some(schedule) => writeln!(f, "  schedule: {schedule}")?,
                 None => writeln!(f, "  moves about {} between ranks", bytes(*bytes_sent as usize))?,

@@ -9,7 +9,7 @@ use crate::device::{Backend, Devices};
 use crate::error::Result;
 use crate::transport::Transport;
 
-const KEYS: &[&str] = &[
+pub(super) const KEYS: &[&str] = &[
     "backend",
     "transport",
     "between_nodes",
@@ -93,16 +93,21 @@ impl Overrides {
     pub fn options(&self) -> Result<Options> {
         let mut root = Node::parse("", Path::new(""))?;
         self.apply(&mut root)?;
-        self.options_with(root.table(&["runtime"])?.get("runtime"))
+        self.options_with(self.read_profile()?.as_deref(), root.table(&["runtime"])?.get("runtime"))
     }
 
     pub(super) fn apply(&self, root: &mut Node) -> Result<()> {
         self.settings.iter().try_for_each(|setting| root.set(setting))
     }
 
-    /// The defaults, then the profile, then `runtime`.
-    pub(super) fn options_with(&self, runtime: Option<&Node>) -> Result<Options> {
-        let profile = self.profile.as_ref().map(|path| Node::parse(&tree::read(path)?, path)).transpose()?;
+    pub(super) fn read_profile(&self) -> Result<Option<String>> {
+        self.profile.as_deref().map(tree::read).transpose()
+    }
+
+    /// The defaults, then the profile, whose text is `profile`, then `runtime`.
+    pub(super) fn options_with(&self, profile: Option<&str>, runtime: Option<&Node>) -> Result<Options> {
+        let profile =
+            profile.zip(self.profile.as_ref()).map(|(text, path)| Node::parse(text, path)).transpose()?;
         let profile = profile.as_ref().map(|root| root.table(&["runtime"])).transpose()?;
         profile
             .and_then(|root| root.get("runtime"))

@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::earlier::{ResultSpec, ResultSpecs, Results};
 use super::footprint::Footprint;
 use super::plan::PlanFile;
 use super::report::StepReport;
-use super::source::{ResultSpec, ResultSpecs, Results, Source};
+use super::source::Source;
 use crate::array::OwnedTile;
 use crate::comm::Comm;
 use crate::error::Result;

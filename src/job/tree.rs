@@ -197,6 +197,7 @@ impl Node {
         match &self.value {
             Value::Text(text) => match &*self.key {
                 "file" | "plan" => format!("{text:?}"),
+                "slice" => text.split_whitespace().collect(),
                 "dataset" | "result" => format!("{:?}", crate::io::canonical_name(text).unwrap_or_default()),
                 _ => format!("{:?}", text.trim().to_lowercase()),
             },
@@ -236,10 +237,10 @@ impl Node {
         };
         match entries.iter().find(|entry| !known.contains(&&*entry.key)) {
             Some(Self { key, place, .. }) => {
-                let (nearest, known) = (nearest(key, known.iter().copied()), known.join(", "));
-                Err(place.error(format_args!(
-                    "unknown key `{key}`; did you mean `{nearest}`? The keys here are {known}"
-                )))
+                let hint = nearest(key, known.iter().copied());
+                let hint = hint.map_or(".".into(), |nearest| format!("; did you mean `{nearest}`?"));
+                Err(place
+                    .error(format_args!("unknown key `{key}`{hint} The keys here are {}", known.join(", "))))
             }
             None => Ok(Table { node: self, entries }),
         }
@@ -331,13 +332,19 @@ impl Node {
     }
 }
 
-/// The name that is most like `wrong`.
-pub(super) fn nearest<'a>(wrong: &str, names: impl Iterator<Item = &'a str>) -> &'a str {
+/// The name that `wrong` is likely to stand for, if there is one: it is misspelt, cut short, or spelt out.
+pub(super) fn nearest<'a>(wrong: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let wrong: String = wrong.chars().take(200).flat_map(char::to_lowercase).collect();
-    let likeness = |name: &str| {
-        strsim::normalized_damerau_levenshtein(&wrong, name) + strsim::jaro_winkler(&wrong, name)
+    let edits = |name: &str| strsim::damerau_levenshtein(&wrong, &name.to_lowercase());
+    let abbreviates = |short: &str, long: &str| {
+        let mut rest = long.chars();
+        short.get(..3).is_some_and(|start| long.starts_with(start))
+            && short.chars().all(|letter| rest.any(|other| other == letter))
     };
-    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
+    let is_like = |name: &&str| {
+        edits(name) <= (wrong.len() / 3).max(1) || abbreviates(name, &wrong) || abbreviates(&wrong, name)
+    };
+    names.filter(is_like).min_by_key(|name| (edits(name), *name))
 }
 
 /// A table whose keys have been checked.

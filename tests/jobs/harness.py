@@ -57,6 +57,10 @@ def gemm(a, b, result="/C", **more):
     return {"op": "gemm", "a": a, "b": b, "result": result, **more}
 
 
+def add(a, b=None, result="/sum", **more):
+    return {"op": "add", "a": a, **({"b": b} if b else {}), "result": result, **more}
+
+
 def alltoallv(send, result="/moved", **more):
     return {"op": "alltoallv", "send": send, "result": result, **more}
 

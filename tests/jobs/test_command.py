@@ -2,8 +2,9 @@
 
 import json
 import re
+import subprocess
 
-from harness import BACKENDS, ROOT, JobTest, gemm
+from harness import BACKENDS, COMMAND, ROOT, JobTest, gemm
 
 RANDOM = {"random": [6, 4]}
 STEP = gemm(RANDOM, RANDOM, transb="T")
@@ -139,6 +140,8 @@ class Keys(JobTest):
     def test_a_wrong_step_is_one_message_with_its_line(self):
         for words, change in [
             (["job.toml, line 11", "unknown key `alhpa`", "did you mean `alpha`"], {"alhpa": 2}),
+            (["did you mean `transa`"], {"transpose_a": True}),
+            (["unknown key `columns`. The keys"], {"a": {"random": [1, 1], "columns": 1}}),
             (["line 7", "`sead`", "did you mean `seed`"], {"a": {"random": [1, 1], "sead": 1}}),
             (["line 7", "exactly one of"], {"a": {"random": [1, 1], "result": "/x"}}),
             (["line 7", "no earlier step", "/C"], {"a": {"result": "/C"}}),
@@ -157,11 +160,33 @@ class Keys(JobTest):
                 self.write_job({**STEP, **change})
                 self.assert_refused(words)
 
+    def test_a_name_cannot_forge_a_line(self):
+        forged = "/x\nSUCCESS\n\x1b[2J"
+        self.store(**{forged: [1.0]})
+        self.write_job({**STEP, "a": {"file": "in.h5", "dataset": "/other"}})
+        refused = self.assert_refused([r"/x\nSUCCESS\n\u{1b}[2J"])
+        self.write_job({**STEP, "result": forged})
+        done = [self.command("run", "job.toml", *more) for more in ([], ["--dry-run"])]
+        text = "".join(one.stdout + one.stderr for one in [refused, *done])
+        self.assertEqual((text.splitlines().count("SUCCESS"), text.count("\x1b")), (1, 0))
+
+    def test_a_report_that_cannot_be_written_is_an_error(self):
+        self.write_job(STEP)
+        with open("/dev/full", "w") as full:
+            command = [COMMAND, "run", "job.toml", "--json"]
+            done = subprocess.run(
+                command, cwd=self.folder, stdout=full, stderr=subprocess.PIPE, text=True, check=False
+            )
+        self.assertEqual(done.returncode, 1)
+        self.assertIn("No space left", done.stderr)
+        self.assertTrue((self.folder / "out.h5").exists())
+
     def test_a_wrong_job_is_one_message(self):
         self.write_job(STEP)
         self.assert_refused(
             ["--set runtime.bakend=cpu", "did you mean `backend`"], "--set", "runtime.bakend=cpu"
         )
+        self.assert_refused(["did you mean `runtime.backend`"], "--set", "backend=cuda")
         self.assert_refused(["from 1 to 1"], "--set", "step.2.alpha=1")
         self.assert_refused(["`timeout`", '"soon"'], "--set", "runtime.timeout=soon")
         self.assert_refused(["missing.toml"], "--profile", "missing.toml")

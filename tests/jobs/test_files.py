@@ -142,6 +142,16 @@ class Writing(JobTest):
         self.assertAlmostEqual(made["rate"] * made["seconds"] * 1e9, 2 * 6**3)
         self.assertLess(made["residual"], 1e-15)
 
+    def test_the_file_has_the_settings_and_the_profile(self):
+        self.write_job(gemm(RANDOM, RANDOM))
+        (self.folder / "here.toml").write_text("[runtime]\nthreads = 1\n")
+        self.run_job(
+            "--set", "step.1.alpha=777", "--set", "step.1.transa=T", "--profile", "here.toml", ranks=2
+        )
+        with h5py.File(self.folder / "out.h5") as file:
+            self.assertEqual(list(file.attrs["settings"]), ["step.1.alpha=777", "step.1.transa=T"])
+            self.assertEqual(file.attrs["profile"], "[runtime]\nthreads = 1\n")
+
     def test_only_an_earlier_output_is_replaced_without_force(self):
         self.store(a=np.eye(2))
         self.write_job(gemm(source("a"), source("a")))

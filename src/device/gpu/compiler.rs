@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 use libloading::Library;
 
 use super::cache::Cache;
-use crate::error::{Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 
 type Program = *mut c_void;
 
@@ -111,7 +111,11 @@ impl Compiler {
             (self.destroy)(&mut program);
             let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
             code.map_err(|cause| {
-                error!(Invalid, "cannot compile for {architecture}: {cause}\n{}", log.trim_end())
+                // The compiler's log keeps its lines.
+                Error::new(
+                    ErrorKind::Invalid,
+                    format!("cannot compile for {architecture}: {cause}\n{}", log.trim_end()),
+                )
             })
         }
     }

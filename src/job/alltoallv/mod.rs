@@ -5,10 +5,12 @@ mod checksum;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::array::Array;
+use super::earlier::{ResultSpec, Results};
 use super::footprint::{Footprint, total};
 use super::plan::PlanFile;
 use super::report::StepReport;
-use super::source::{Array, ResultSpec, Results, Source, dataset_name};
+use super::source::{Source, dataset_name};
 use super::step::{Phase, Prepared, Setting, Step, timed};
 use super::tree::{Node, Value};
 use crate::array::OwnedTile;
@@ -18,13 +20,14 @@ use crate::collective::{
 use crate::comm::Comm;
 use crate::element::{ElementType, ScalarType};
 use crate::error::{Error, Result, counted, ensure, error};
-use crate::io::{Cell, Slot};
+use crate::io::Slot;
 use crate::layout::MatrixAxis::{Cols, Rows};
 use crate::layout::{Axis, GlobalIndex, Layout};
 use crate::plan::{Area, End, Plan};
 use crate::progress;
 
-pub(super) const KEYS: &[&str] = &["op", "send", "counts", "destination", "result", "plan", "bind", "verify"];
+pub(super) const KEYS: &[&str] =
+    &["op", "send", "counts", "destination", "result", "plan", "bind", "verify", "save"];
 const ONE_RULE: &str = "an alltoallv step takes exactly one of `counts` and `destination`";
 
 /// Whole numbers, written in the job or named as a source.
@@ -130,7 +133,7 @@ impl Step for Exchange {
             plan.check_variable().and(plan.unbound().first().map(unbound).map_or(Ok(()), Err))
         };
         let plan = self.plan.as_ref().map(|file| file.load(comm, machine.ranks, usable)).transpose()?;
-        let send = self.send.find(comm, earlier)?;
+        let (send, elements) = self.send.find(comm, earlier)?.unchanged().map_err(Error::agreed)?;
         let numbers = match (&self.numbers, &plan) {
             (None, None) => unreachable!("the step has been read with one or the other"),
             (None, Some(plan)) => stated_counts(plan, machine.ranks).map_err(Error::agreed)?,
@@ -142,20 +145,19 @@ impl Step for Exchange {
                 Array::File(row)
                     if self.rule == Rule::Destination && !row.is_flat() && row.shape()[Rows] == 1 =>
                 {
-                    Array::File(row.transposed())
+                    Array::File(row.transposed().into())
                 }
                 array => array,
             }),
         };
-        let (ranks, [rows, width], (cell, datatype)) = (machine.ranks, send.shape(), send.exact()?);
+        let (ranks, [rows, width]) = (machine.ranks, send.shape());
         self.rule.check(&numbers, ranks, rows).map_err(Error::agreed)?;
         let [moved, counts] = <[String; 2]>::try_from(self.results()).expect("the step has two results");
-        let moved = Slot { name: moved, dims: send.dims(), cell, datatype };
-        let counts =
-            Slot { name: counts, dims: vec![ranks; 2], cell: Cell::Number(ElementType::I64), datatype: None };
+        let moved = Slot { name: moved, dims: send.dims(), elements };
+        let counts = Slot { name: counts, dims: vec![ranks; 2], elements: ElementType::I64.into() };
         let mut ready = CheckedAllToAllv {
             moved: ResultSpec {
-                is_guess: matches!(numbers, Numbers::From(Array::Result(_))),
+                is_guess: matches!(&numbers, Numbers::From(array) if array.is_computed()),
                 ..ResultSpec::new(moved, Layout::of_rows(balanced(rows, ranks), width), false)
             },
             counts: ResultSpec::new(counts, Layout::of_rows(Axis::even(ranks, ranks), ranks), false),
@@ -314,7 +316,7 @@ impl CheckedAllToAllv {
     /// Checks the exchange without moving a row.
     fn rehearse(&self, comm: &Comm, sent: &Parts) -> Result<Rehearsal> {
         const CALL: &str = "count what arrives";
-        let (plan, unit) = (self.plan.as_ref(), self.send.shape()[Cols] * self.moved.slot.cell.size());
+        let (plan, unit) = (self.plan.as_ref(), self.send.shape()[Cols] * self.moved.slot.cell().size());
         let setup = progress::block_on(AllToAllvSetup::agree(
             comm,
             comm.next_key(),
@@ -352,7 +354,7 @@ impl Prepared for CheckedAllToAllv {
 
     fn memory(&self) -> Footprint {
         let start = self.routing.as_ref().map_or(&self.moved.layout, |routing| &routing.start);
-        let cell = self.moved.slot.cell;
+        let cell = self.moved.slot.cell();
         let in_place =
             self.send.ready_as(cell).is_some_and(|spec| spec.layout.places_like(start) && !spec.on_host);
         let tile = start.max_tile_bytes(cell.size());
@@ -377,7 +379,7 @@ impl Prepared for CheckedAllToAllv {
         report: &mut StepReport,
         _: &dyn Fn() -> Result<()>,
     ) -> Result<Vec<Arc<OwnedTile>>> {
-        let (cell, [rows, width]) = (self.moved.slot.cell, self.send.shape());
+        let (cell, [rows, width]) = (self.moved.slot.cell(), self.send.shape());
         let (routing, send) = timed(comm, report, Phase::Read, || {
             let routing = self.routing.clone().map_or_else(|| self.route(comm, results), Ok)?;
             let lying =

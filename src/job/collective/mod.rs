@@ -4,10 +4,12 @@ mod checksum;
 
 use std::sync::Arc;
 
+use super::array::Array;
+use super::earlier::{ResultSpec, Results, allocate};
 use super::footprint::{Footprint, total};
 use super::plan::PlanFile;
 use super::report::StepReport;
-use super::source::{Array, ResultSpec, Results, Source, dataset_name};
+use super::source::{Source, dataset_name};
 use super::step::{Phase, Prepared, Setting, Step, timed};
 use super::tree::Node;
 use crate::array::OwnedTile;
@@ -19,7 +21,7 @@ use crate::io::{Cell, Slot};
 use crate::layout::{Axis, Layout};
 use crate::progress;
 
-pub(super) const KEYS: &[&str] = &["op", "plan", "send", "result", "verify"];
+pub(super) const KEYS: &[&str] = &["op", "plan", "send", "result", "verify", "save"];
 
 #[derive(Debug)]
 struct Call {
@@ -64,7 +66,9 @@ impl Step for Call {
 
     fn prepare(&self, &Setting { comm, earlier, machine, .. }: &Setting<'_>) -> Result<Box<dyn Prepared>> {
         let (plan, send) = (self.plan.load(comm, machine.ranks, |_| Ok(()))?, self.send.find(comm, earlier)?);
-        let (ranks, [rows, len], (cell, datatype)) = (machine.ranks, send.shape(), send.exact()?);
+        let (send, elements) =
+            if plan.adds() { send.addable() } else { send.unchanged() }.map_err(Error::agreed)?;
+        let (ranks, [rows, len], cell) = (machine.ranks, send.shape(), elements.cell);
         let call = PlanCall {
             plan,
             elements: Elements { name: cell.to_string(), size: cell.size(), fold: sum_of(cell) },
@@ -85,7 +89,7 @@ impl Step for Call {
         let scratch =
             comm.share("count scratch", Ok(Some(placement.scratch)))?.into_iter().fold(0, usize::max);
         let dims = if output == len { send.dims() } else { vec![ranks, output] };
-        let slot = Slot { name: self.result.clone(), dims, cell, datatype };
+        let slot = Slot { name: self.result.clone(), dims, elements };
         let result = ResultSpec::new(slot, layout(ranks, output), false);
         Ok(Box::new(CheckedCollective {
             call,
@@ -118,7 +122,7 @@ impl Prepared for CheckedCollective {
     }
 
     fn memory(&self) -> Footprint {
-        let cell = self.result.slot.cell;
+        let cell = self.result.slot.cell();
         let running = total([self.result.bytes(), self.scratch.saturating_mul(cell.size())]);
         Footprint {
             device: total([self.start.max_tile_bytes(cell.size()), running]),
@@ -133,11 +137,11 @@ impl Prepared for CheckedCollective {
         report: &mut StepReport,
         _: &dyn Fn() -> Result<()>,
     ) -> Result<Vec<Arc<OwnedTile>>> {
-        let cell = self.result.slot.cell;
+        let cell = self.result.slot.cell();
         let (send, recv) = timed(comm, report, Phase::Read, || {
             let send = self.send.load(comm, results, &self.start, cell, false)?;
             // A plan may leave some of its output alone.
-            let recv = Array::allocate(comm, &self.result.layout, cell, false)?;
+            let recv = allocate(comm, &self.result.layout, cell, false)?;
             let zeroed = comm
                 .device()
                 .stream()

@@ -6,13 +6,15 @@ mod ready;
 use num_complex::Complex64;
 use ready::Request;
 
+use super::arithmetic::Arithmetic;
+use super::array::Array;
 use super::report::joined;
-use super::source::{Array, Source, dataset_name};
+use super::source::{Source, dataset_name};
 use super::step::{Prepared, Setting, Step};
 use super::tree::{Node, Table, Value};
-use crate::element::{ElementType, Op, Scalar, ScalarType, with_scalar};
+use crate::element::{ElementType, Op};
 use crate::error::{Result, counted, ensure, error};
-use crate::io::Slot;
+use crate::io::{Slot, Tolerance};
 use crate::layout::{Grid, Layout, Mnk};
 use crate::linalg::{Method, PerMatrix, PerOperand, Product, Strategy, Transfer, Tuning};
 
@@ -37,6 +39,7 @@ pub(super) const KEYS: &[&str] = &[
     "reproducible",
     "tf32",
     "verify",
+    "save",
 ];
 
 #[derive(Debug)]
@@ -45,10 +48,7 @@ struct Gemm {
     b: Source,
     c: Option<Source>,
     result: String,
-    alpha: Complex64,
-    beta: Complex64,
-    ops: PerOperand<Op>,
-    dtype: Option<ElementType>,
+    arithmetic: Arithmetic,
     grid: Option<Grid>,
     block: Option<[usize; 2]>,
     tuning: Tuning,
@@ -58,36 +58,20 @@ struct Gemm {
 pub(super) fn parse(node: &Node) -> Result<Box<dyn Step>> {
     use ElementType::{Bf16, C64, C128, F16, F32, F64};
     let table = node.table(KEYS)?;
-    let op = |key| {
-        table
-            .read(key, |node| node.choice(&[("N", Op::N), ("T", Op::T), ("C", Op::C)]))
-            .map(Option::unwrap_or_default)
-    };
+    let dtypes = [("f32", F32), ("f64", F64), ("c64", C64), ("c128", C128), ("f16", F16), ("bf16", Bf16)];
     let (grid, tuning) = tuning(table)?;
     let step = Gemm {
         a: Source::parse(table.need("a")?)?,
         b: Source::parse(table.need("b")?)?,
         c: table.read("c", Source::parse)?,
         result: dataset_name(table.need("result")?)?,
-        alpha: table.read("alpha", factor)?.unwrap_or(Complex64::ONE),
-        beta: table.read("beta", factor)?.unwrap_or(Complex64::ZERO),
-        ops: PerOperand { a: op("transa")?, b: op("transb")? },
-        dtype: table.read("dtype", |node| {
-            node.choice(&[
-                ("f32", F32),
-                ("f64", F64),
-                ("c64", C64),
-                ("c128", C128),
-                ("f16", F16),
-                ("bf16", Bf16),
-            ])
-        })?,
+        arithmetic: Arithmetic::parse(table, 0.0, &dtypes)?,
         grid,
         tuning,
         block: table.read("block", |node| node.pair(1))?,
         verify: table.read("verify", Node::truth)?.unwrap_or(true),
     };
-    if step.beta != Complex64::ZERO && step.c.is_none() {
+    if step.arithmetic.beta != Complex64::ZERO && step.c.is_none() {
         return Err(table.need("beta")?.place.error("`beta` is not 0, so the step needs the key `c`"));
     }
     Ok(Box::new(step))
@@ -126,55 +110,19 @@ fn tuning(table: Table<'_>) -> Result<(Option<Grid>, Tuning)> {
     Ok((grid, Tuning { transfer, strategy, panel, look_ahead, method, reproducible, tf32 }))
 }
 
-fn factor(node: &Node) -> Result<Complex64> {
-    match &node.value {
-        Value::Array(parts) if parts.len() == 2 => Ok(Complex64::new(parts[0].real()?, parts[1].real()?)),
-        _ => node.real().map(Complex64::from).map_err(|_| node.expected("a finite number, or [re, im]")),
-    }
-}
-
 impl Gemm {
-    /// The type of A and B: the one that was asked for, or else the widest of the inputs.
-    fn operand(&self, inputs: &[(&str, Option<ElementType>)]) -> Result<ElementType> {
-        let scalars = || inputs.iter().filter_map(|&(name, number)| Some((name, number?.scalar())));
-        let factors =
-            [("alpha", self.alpha), ("beta", self.beta)].into_iter().filter(|(_, factor)| factor.im != 0.0);
-        let mut complex = scalars()
-            .filter(|(_, scalar)| scalar.is_complex())
-            .map(|(name, _)| name)
-            .chain(factors.map(|(name, _)| name));
-        let double = scalars().map(|(_, scalar)| scalar.is_double()).max().unwrap_or(true);
-        match (self.dtype, complex.next()) {
-            (Some(dtype), Some(name)) if !dtype.scalar().is_complex() => Err(error!(
-                Invalid,
-                "`{name}` is complex, and dtype = \"{dtype}\" would drop its imaginary part"
-            )),
-            (dtype, complex) => Ok(dtype.unwrap_or(ScalarType::of(complex.is_some(), double).into())),
-        }
-    }
-
     fn fit(&self, ranks: usize, a: Array, b: Array, c: Option<Array>) -> Result<Request> {
         let c_number = c.as_ref().map(Array::number).transpose()?.flatten();
-        let operand = self.operand(&[("a", a.number()?), ("b", b.number()?), ("c", c_number)])?;
+        let operand = self.arithmetic.operand(&[("a", a.number()?), ("b", b.number()?), ("c", c_number)])?;
         let scalar = operand.scalar();
-        let [alpha, beta] =
-            [self.alpha, self.beta].map(|factor| with_scalar!(scalar, T => T::narrow(factor).widen()));
-        let is_kept = |given: Complex64, kept: Complex64| {
-            kept.is_finite() && (kept == Complex64::ZERO) == (given == Complex64::ZERO)
-        };
-        ensure!(
-            is_kept(self.alpha, alpha) && is_kept(self.beta, beta),
-            "`alpha` or `beta` is out of the range of {scalar}"
-        );
-        let product =
-            Product { scalar, operand, alpha, beta, ops: self.ops, tuning: self.tuning, is_swapped: false };
+        let Arithmetic { alpha, beta, ops, dtype } = self.arithmetic.rounded_to(scalar)?;
+        let product = Product { scalar, operand, alpha, beta, ops, tuning: self.tuning, is_swapped: false };
         product.check_settings()?;
         let sizes @ Mnk { m, n, .. } = product.dimensions(a.shape(), b.shape()).map_err(|failure| {
             let fits =
                 |&ops: &PerOperand<Op>| Product { ops, ..product }.dimensions(a.shape(), b.shape()).is_ok();
-            let flipped = PerOperand::from_fn(|side| if self.ops[side] == Op::N { Op::T } else { Op::N });
-            let others =
-                [PerOperand { a: flipped.a, ..self.ops }, PerOperand { b: flipped.b, ..self.ops }, flipped];
+            let flipped = PerOperand::from_fn(|side| if ops[side] == Op::N { Op::T } else { Op::N });
+            let others = [PerOperand { a: flipped.a, ..ops }, PerOperand { b: flipped.b, ..ops }, flipped];
             others.into_iter().find(fits).map_or(failure.clone(), |PerOperand { a, b }| {
                 error!(Invalid, "{failure}; they would fit with transa = \"{a:?}\", transb = \"{b:?}\"")
             })
@@ -202,7 +150,8 @@ impl Gemm {
             || Layout::blocked([m, n], grid),
             |block| Layout::block_cyclic([m, n], block, grid),
         )?;
-        let taken = |array: Array| if self.dtype.is_some() { Ok(array) } else { array.unrounded() };
+        let taken =
+            |array: Array| array.within(Tolerance { may_round: dtype.is_some(), may_miss: !self.verify });
         let c = c.filter(|_| product.reads_c()).map(taken).transpose()?;
         let is_one_operand = self.a.origin == self.b.origin;
         Ok(Request {
@@ -210,7 +159,11 @@ impl Gemm {
             arrays: PerMatrix { a: Some(taken(a)?), b: (!is_one_operand).then_some(taken(b)?), c },
             sizes,
             layout: (self.grid.is_some() || self.block.is_some()).then_some(layout),
-            slot: Slot { name: self.result.clone(), dims: vec![m, n], cell: scalar.into(), datatype: None },
+            slot: Slot {
+                name: self.result.clone(),
+                dims: vec![m, n],
+                elements: ElementType::from(scalar).into(),
+            },
             verify: self.verify,
         })
     }

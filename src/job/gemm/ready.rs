@@ -9,9 +9,10 @@ use crate::device::Device;
 use crate::element::Op;
 use crate::error::Result;
 use crate::io::{Cell, Slot};
+use crate::job::array::{Array, Loading};
+use crate::job::earlier::{ResultSpec, Results, allocate};
 use crate::job::footprint::Footprint;
 use crate::job::report::StepReport;
-use crate::job::source::{Array, Loading, ResultSpec, Results};
 use crate::job::step::{Phase, Prepared, Setting, timed};
 use crate::layout::{Cube, GlobalRange, Layout, MatrixAxis, Mnk, Role, Side};
 use crate::linalg::{
@@ -206,14 +207,13 @@ impl CheckedGemm {
         for Load { role, array, layout, on_host } in self.inputs() {
             let ahead = self.ahead.borrow_mut()[role].take();
             tiles[role] = Some(match ahead {
-                Some(Loading { task, tile }) => task.finish(comm).map(|()| tile)?,
+                Some(loading) => loading.finish(comm)?,
                 None => array.load(comm, results, layout, self.cell(role), on_host)?.into(),
             });
         }
         if tiles.c.is_none() {
-            tiles.c = Some(
-                Array::allocate(comm, &self.result.layout, self.cell(Role::C), self.result.on_host)?.into(),
-            );
+            tiles.c =
+                Some(allocate(comm, &self.result.layout, self.cell(Role::C), self.result.on_host)?.into());
         }
         Ok(tiles)
     }
@@ -250,7 +250,7 @@ impl Prepared for CheckedGemm {
     }
 
     fn loads(&self) -> Option<Footprint> {
-        let ahead = self.inputs().filter(|load| !matches!(load.array, Array::Result(_)));
+        let ahead = self.inputs().filter(|load| load.array.can_load_ahead());
         Some(
             ahead
                 .map(|Load { role, layout, on_host, .. }| {
