@@ -95,6 +95,13 @@ impl ElementType {
         types.into_iter().find(|integer| integer.size() == size)
     }
 
+    pub(crate) fn is_integer(self) -> bool {
+        matches!(
+            self,
+            Self::I8 | Self::I16 | Self::I32 | Self::I64 | Self::U8 | Self::U16 | Self::U32 | Self::U64
+        )
+    }
+
     /// The bytes in one element.
     pub(crate) fn size(self) -> usize {
         match self {

@@ -51,7 +51,7 @@ pub(super) fn read_packing(object: &Location) -> hdf5::Result<Packing> {
         let Ok(attribute) = object.attr(key) else { continue };
         let stored = raw::classify(&attribute.dtype()?)?;
         let value = match stored.number {
-            Ok(number) if !number.scalar().is_complex() => {
+            Ok(number) => {
                 let bytes = raw::read_attribute(&attribute, &stored.memory_type(number)?)?;
                 Value::Numbers(Numbers { number, bytes })
             }

@@ -10,7 +10,7 @@ use super::attributes;
 use super::cell::Cell;
 use super::lookup::{find, open, resolve};
 use super::packing::{Decoder, Packing, Tolerance};
-use super::parts::{Snapshot, check_parts};
+use super::parts::{Chunk, Snapshot, check_parts, chunk_of};
 use super::raw::{self, Stored};
 use super::slot::Elements;
 use super::window::{Order, View, Window};
@@ -30,9 +30,7 @@ pub(super) struct Facts {
     pub dims: Vec<usize>,
     pub stored: Stored,
     pub is_contiguous: bool,
-    pub chunk: Option<Vec<usize>>,
-    /// Whether its chunks are compressed or otherwise filtered, and so can only be read whole.
-    pub is_filtered: bool,
+    pub chunk: Option<Chunk>,
     from_matlab: bool,
     packing: Packing,
 }
@@ -205,8 +203,7 @@ fn examine(dataset: &Dataset, name: String, datatype: &Datatype) -> hdf5::Result
         dims,
         stored,
         is_contiguous: dataset.offset().is_some(),
-        chunk: dataset.chunk(),
-        is_filtered: !filters.is_empty(),
+        chunk: chunk_of(dataset),
         from_matlab: class.is_some(),
         packing: attributes::read_packing(dataset)?,
     }))

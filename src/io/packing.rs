@@ -28,7 +28,7 @@ pub(super) enum Value {
     Numbers(Numbers),
 }
 
-/// Real numbers. They are kept as bytes, which carry NaN and every 64-bit integer through JSON.
+/// Numbers are kept as bytes, which carry NaN and every 64-bit integer through JSON.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Numbers {
     #[serde(with = "super::journal_type")]
@@ -37,7 +37,11 @@ pub(super) struct Numbers {
 }
 
 impl Numbers {
+    /// Complex numbers give none.
     fn values(&self) -> Vec<f64> {
+        if self.number.scalar().is_complex() {
+            return Vec::new();
+        }
         let mut aligned = bytemuck::pod_collect_to_vec::<u8, u64>(&self.bytes);
         let aligned = &bytemuck::cast_slice_mut(&mut aligned)[..self.bytes.len()];
         let mut values = vec![0.0; self.bytes.len() / self.number.size()];
@@ -100,7 +104,7 @@ impl Decoder {
     pub fn new(packing: &Packing, number: ElementType) -> Result<Option<Self>> {
         let get = |key: &str| packing.iter().find(|one| one.key == key).map(|one| &one.value);
         let is_unsigned =
-            matches!(get("_Unsigned"), Some(Value::Text(text)) if text.eq_ignore_ascii_case("true"));
+            matches!(get("_Unsigned"), Some(Value::Text(text)) if text == "true" || text == "True");
         let stored = match number {
             I8 | I16 | I32 | I64 if is_unsigned => {
                 ElementType::integer(false, number.size()).unwrap_or(number)
@@ -168,6 +172,8 @@ impl Decoder {
     }
 
     /// Fills `to` with the values of the stored numbers in `from`, as the type `target`. `name` is what has them.
+    ///
+    /// `target` is a type that products take, or else [`number`](Self::number), and then no value may be missing.
     pub fn decode(
         &self,
         name: &str,
@@ -185,7 +191,7 @@ impl Decoder {
                         ensure!(
                             tolerance.may_miss,
                             "{name} has missing values: its `{key}` marks the stored number {value} as one; \
-                         verify = false multiplies them as NaN, and decode = false gives the stored numbers"
+                         decode = false gives the stored numbers, and a product with verify = false takes them as NaN"
                         );
                         *value = f64::NAN;
                     } else if self.scale.or(self.offset).is_some() {
@@ -194,7 +200,7 @@ impl Decoder {
                         check_exact(name, self.stored, bytes)?;
                     }
                 }
-                convert((F64, bytemuck::cast_slice(&values)), (target, to));
+if target.is_integer() { to.copy_from_slice(from) } else { convert((F64, bytemuck::cast_slice(&values)), (target, to)) }
                 Ok(())
             },
         )

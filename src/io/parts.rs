@@ -6,11 +6,20 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use hdf5::Dataset;
+use serde::{Deserialize, Serialize};
 
 use super::lookup::{open, resolve};
-use super::raw::{self, VirtualSource};
+use super::mappings::{VirtualSource, virtual_sources};
+use super::raw;
+use super::selection::Stripes;
 use super::slice::Positions;
 use crate::error::{Result, ensure, error};
+
+/// The folder that one of HDF5's prefixes names. `${ORIGIN}` at its start is the folder of the file `home`.
+fn expand(prefix: &str, home: &Path) -> PathBuf {
+    let beside = |rest: &str| home.with_file_name(rest.trim_start_matches('/'));
+    prefix.strip_prefix("${ORIGIN}").map_or(prefix.into(), beside)
+}
 
 /// Where HDF5 looks, in turn, for the source `file` of a virtual dataset in `home`, as `H5Pset_virtual` documents.
 fn places(home: &Path, file: &str) -> Vec<PathBuf> {
@@ -20,12 +29,9 @@ fn places(home: &Path, file: &str) -> Vec<PathBuf> {
     let (file, beside) = (Path::new(file), home.parent().unwrap_or(Path::new("")));
     let relative = if file.is_absolute() { file.file_name().map_or(file, Path::new) } else { file };
     let prefixes = std::env::var("HDF5_VDS_PREFIX").unwrap_or_default();
-    let prefixes = prefixes.split(':').filter(|prefix| !prefix.is_empty()).map(|prefix| {
-        prefix
-            .strip_prefix("${ORIGIN}")
-            .map_or(prefix.into(), |rest| beside.join(rest.trim_start_matches('/')))
-    });
-    let folders = prefixes.chain([beside.into(), PathBuf::new()]);
+    let prefixes = prefixes.split(':').filter(|prefix| !prefix.is_empty()).map(|prefix| expand(prefix, home));
+    let beside_target = home.canonicalize().ok().and_then(|real| Some(real.parent()?.into()));
+    let folders = prefixes.chain([beside.into(), PathBuf::new()]).chain(beside_target);
     let as_given = file.is_absolute().then(|| file.into());
     as_given.into_iter().chain(folders.map(|folder| folder.join(relative))).collect()
 }
@@ -48,7 +54,7 @@ pub(crate) fn files_behind(path: &Path, name: &str) -> Vec<PathBuf> {
         if let Ok(list) = dataset.dcpl() {
             let external = list.external().into_iter();
             files.extend(external.flat_map(|part| [home.with_file_name(&part.name), part.name.into()]));
-            for VirtualSource { file, dataset: name, .. } in raw::virtual_sources(&list) {
+            for VirtualSource { file, dataset: name, .. } in virtual_sources(&list) {
                 queue.extend(places(&home, &file).into_iter().map(|path| (path, name.clone())));
             }
         }
@@ -56,22 +62,21 @@ pub(crate) fn files_behind(path: &Path, name: &str) -> Vec<PathBuf> {
     files
 }
 
-/// Fails if `dataset` is virtual, and a part of it that holds any of the `taken` positions is gone or has shrunk. HDF5
-/// would give the fill value for that part. An error continues a sentence that names the dataset.
+/// Fails if a part of `dataset` that holds any of the `taken` positions is gone or has shrunk. HDF5 would give zeros or
+/// the fill value for that part. An error continues a sentence that names the dataset.
 pub(super) fn check_parts(dataset: &Dataset, taken: &[Positions]) -> Result<()> {
+    check_external(dataset, Some(taken))?;
     let (mut queue, mut seen) = (VecDeque::from([(dataset.clone(), Some(taken))]), BTreeSet::new());
     while let Some((whole, taken)) = queue.pop_front() {
         let home = PathBuf::from(whole.filename());
-        let sources = whole.dcpl().map(|list| raw::virtual_sources(&list)).unwrap_or_default();
-        // A mapping without a fixed extent is for parts that are yet to come.
-        for (source, extent) in sources.iter().filter_map(|source| Some((source, source.extent.as_ref()?))) {
-            let is_taken = taken.is_none_or(|taken| {
-                let mut axes = taken.iter().zip(&extent.place);
-                axes.all(|(taken, place)| taken.count_below(place.start) < taken.count_below(place.end))
-            });
-            if !is_taken {
-                continue;
-            }
+        let all = Vec::from_iter(whole.shape().into_iter().map(|len| Positions { start: 0, step: 1, len }));
+        let is_taken = |source: &VirtualSource| {
+            let meets = |place: &Vec<Stripes>| {
+                place.iter().zip(taken.unwrap_or(&all)).all(|(it, &taken)| it.meets(taken))
+            };
+            !source.is_pattern && source.place.as_ref().is_some_and(meets)
+        };
+        for source in whole.dcpl().iter().flat_map(|list| virtual_sources(list)).filter(is_taken) {
             let lost = |how: &str| {
                 error!(Invalid, "is a virtual dataset whose part {} in {} {how}", source.dataset, source.file)
             };
@@ -79,18 +84,80 @@ pub(super) fn check_parts(dataset: &Dataset, taken: &[Positions]) -> Result<()> 
             let file = file.ok_or_else(|| lost("is lost: that file is missing or cannot be read"))?;
             let part =
                 file.dataset(&source.dataset).map_err(|_| lost("is lost: the file has no such dataset"))?;
-            let is_large_enough = part.size() >= extent.elements
-                && extent.needed.iter().zip(part.shape()).all(|(&needed, len)| needed <= len);
+            let is_large_enough = part.size() >= source.elements
+                && source.needed.iter().zip(part.shape()).all(|(&needed, len)| needed <= len);
             if !is_large_enough {
                 return Err(lost(&format!("has the sizes {:?}, and so is too small", part.shape())));
             }
-            let is_virtual = part.dcpl().is_ok_and(|list| !raw::virtual_sources(&list).is_empty());
+            check_external(&part, None).map_err(|why| lost(&why.to_string()))?;
+            let is_virtual = part.dcpl().is_ok_and(|list| !virtual_sources(&list).is_empty());
             if is_virtual && seen.insert((Path::new(&part.filename()).canonicalize().ok(), part.name())) {
                 queue.push_back((part, None));
             }
         }
     }
     Ok(())
+}
+
+/// Fails if `dataset` is stored in raw files, and one of them ends before the last of the `taken` positions.
+fn check_external(dataset: &Dataset, taken: Option<&[Positions]>) -> Result<()> {
+    let Ok((list, datatype)) = dataset.dcpl().and_then(|list| Ok((list, dataset.dtype()?))) else {
+        return Ok(());
+    };
+    let elements = match taken {
+        _ if list.external().is_empty() => return Ok(()),
+        Some(taken) if taken.iter().any(|axis| axis.len == 0) => 0,
+        Some(taken) => {
+            1 + taken
+                .iter()
+                .zip(dataset.shape())
+                .fold(0, |last, (axis, len)| last * len + axis.at(axis.len - 1))
+        }
+        None => dataset.size(),
+    };
+    let (mut left, home) = (elements.saturating_mul(datatype.size()), PathBuf::from(dataset.filename()));
+    let folder = expand(&std::env::var("HDF5_EXTFILE_PREFIX").unwrap_or_default(), &home);
+    for part in list.external() {
+        // A size of 0 stands for all the rest.
+        let needed = if part.size == 0 { left } else { left.min(part.size) };
+        left -= needed;
+        let (name, end) = (&part.name, (part.offset + needed) as u64);
+        let len = folder.join(name).metadata().map_or(0, |found| found.len());
+        ensure!(
+            needed == 0 || len >= end,
+            "is stored in {name}, which is missing or has fewer than {end} bytes"
+        );
+    }
+    Ok(())
+}
+
+/// The unit in which a dataset is stored.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Chunk {
+    pub dims: Vec<usize>,
+    pub bytes: usize,
+    /// Whether it is compressed or otherwise filtered, and so can only be read whole.
+    pub is_filtered: bool,
+}
+
+/// The chunk of a dataset. That of a virtual one is taken to be its first part's, along its last axes. If the parts
+/// are not aligned to that, a chunk is still read only a few times.
+pub(super) fn chunk_of(dataset: &Dataset) -> Option<Chunk> {
+    let own = |dataset: &Dataset| {
+        let dims = dataset.chunk()?;
+        let bytes = dims.iter().product::<usize>() * dataset.dtype().ok()?.size();
+        Some(Chunk { dims, bytes, is_filtered: !raw::filters(dataset).ok()?.is_empty() })
+    };
+    own(dataset).or_else(|| {
+        let VirtualSource { file, dataset: name, .. } =
+            virtual_sources(&*dataset.dcpl().ok()?).into_iter().next()?;
+        let file = places(Path::new(&dataset.filename()), &file).iter().find_map(|path| open(path).ok())?;
+        let mut chunk = own(&file.dataset(&name).ok()?)?;
+        chunk.dims.reverse();
+        chunk.dims.resize(dataset.ndim(), 1);
+        chunk.dims.reverse();
+        Some(chunk)
+    })
 }
 
 /// The files behind a dataset, as they were at one time.

@@ -1,7 +1,6 @@
-//! The calls that the `hdf5` crate's safe layer lacks. All of this module's `unsafe` is here.
+//! The calls that the `hdf5` crate's safe layer lacks. All of this module's `unsafe` is here and in `mappings`.
 
 use std::ffi::{CStr, c_char};
-use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::ptr::null_mut;
@@ -23,7 +22,7 @@ use crate::transport::{Library, MpiComm};
 /// The cause of a failure, without the stack of HDF5's own functions above it.
 pub(super) fn cause(error: &hdf5::Error) -> String {
     let cause = system_cause(error).unwrap_or_else(|| innermost(error));
-    if !cause.contains("version") {
+    if !cause.contains("version number") {
         return printable(cause);
     }
     let (major, minor, patch) = hdf5::library_version();
@@ -426,64 +425,6 @@ pub(super) fn filters(dataset: &Dataset) -> hdf5::Result<Vec<Filter>> {
             filters.push(Filter { name, is_installed: h5z::H5Zfilter_avail(id) > 0 });
         }
         Ok(filters)
-    })
-}
-
-/// A dataset that a virtual dataset maps.
-pub(super) struct VirtualSource {
-    pub file: String,
-    pub dataset: String,
-    /// `None` if the mapping is unlimited, or empty.
-    pub extent: Option<MappedExtent>,
-}
-
-/// How much a virtual dataset takes of a source.
-pub(super) struct MappedExtent {
-    /// The box around its place in the virtual dataset.
-    pub place: Vec<Range<usize>>,
-    pub elements: usize,
-    /// The least sizes that the source must have. There are none if all of it is mapped.
-    pub needed: Vec<usize>,
-}
-
-/// The box around a selection, unless that is empty or unlimited.
-fn bounds(space: &Dataspace) -> Option<Vec<Range<usize>>> {
-    let (mut first, mut last) = (vec![0; space.ndim()], vec![0; space.ndim()]);
-    // SAFETY: the space is live, and each array has an entry for each dimension.
-    let status =
-        sync(|| unsafe { h5s::H5Sget_select_bounds(space.id(), first.as_mut_ptr(), last.as_mut_ptr()) });
-    let range = |(first, last): (u64, u64)| Some(first as usize..last.checked_add(1)? as usize);
-    (status >= 0).then(|| first.into_iter().zip(last).map(range).collect())?
-}
-
-fn mapped_extent(list: &hdf5::PropertyList, index: usize) -> Option<MappedExtent> {
-    // SAFETY: the list is live and has this mapping, and each new id is given one owner.
-    sync(|| unsafe {
-        let space = |id| hdf5::from_id::<Dataspace>(id).ok();
-        let place = space(h5p::H5Pget_virtual_vspace(list.id(), index))?;
-        let elements =
-            usize::try_from(h5s::H5Sget_select_npoints(place.id())).ok().filter(|&count| count > 0)?;
-        let source = space(h5p::H5Pget_virtual_srcspace(list.id(), index))
-            .filter(|source| h5s::H5Sget_select_type(source.id()) == h5s::H5S_sel_type::H5S_SEL_HYPERSLABS);
-        let needed = source.as_ref().and_then(bounds).into_iter().flatten().map(|range| range.end).collect();
-        Some(MappedExtent { place: bounds(&place)?, elements, needed })
-    })
-}
-
-/// The files and datasets that a virtual dataset with this creation list maps; none for any other dataset.
-pub(super) fn virtual_sources(list: &hdf5::PropertyList) -> Vec<VirtualSource> {
-    let (mut count, mut name) = (0, [0 as c_char; 4097]);
-    // SAFETY: the list is live, and the name's buffer is longer than stated and so ends in a NUL.
-    sync(|| unsafe {
-        h5p::H5Pget_virtual_count(list.id(), &mut count);
-        let source = |index| {
-            let [file, dataset] = [h5p::H5Pget_virtual_filename, h5p::H5Pget_virtual_dsetname].map(|get| {
-                let is_found = get(list.id(), index, name.as_mut_ptr(), 4096) > 0;
-                is_found.then(|| CStr::from_ptr(name.as_ptr()).to_string_lossy().replace("%%", "%"))
-            });
-            Some(VirtualSource { file: file?, dataset: dataset?, extent: mapped_extent(list, index) })
-        };
-        (0..count).filter_map(source).collect()
     })
 }
 

@@ -1,11 +1,6 @@
 //! Reads an [`Input`] into a tile, a piece at a time.
-//!
-//! Each piece goes through up to four stages, and straight into the tile where it needs none of the others: reading a
-//! rectangle of the window, keeping this rank's rows and columns of it, converting the numbers, and transposing.
 
-use std::ops::Range;
-
-use hdf5::OpenMode;
+use hdf5::{Datatype, OpenMode};
 use ndarray::{ArrayView, ArrayViewMut, IxDyn};
 
 use super::cell::{Cell, transpose};
@@ -13,12 +8,13 @@ use super::conversion::Conversion;
 use super::input::Input;
 use super::io_task::CancelToken;
 use super::raw::{self, Buffer};
-use super::selection::{Chunking, Piece, Stripes, covering_pieces, has_short_runs, pieces};
-use super::slice::Positions;
+use super::reshape::{Block, blocks, len_of, segments};
+use super::selection::{ChunkEdges, Piece, Stripes, covering_pieces, has_short_runs, pieces};
 use super::transfer::{Move, Target};
 use super::window::{Mapping, Order};
 use crate::array::Tile;
 use crate::device::Staging;
+use crate::element::ElementType;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::{Layout, LocalRange, MatrixAxis};
 
@@ -31,149 +27,212 @@ impl Input {
         if self.shape().contains(&0) {
             return Ok(());
         }
-        let outcome = self.read_pieces(tile, cell, token);
+        let ready =
+            Reader::new(self, tile, cell, token).and_then(|it| Ok((it, Staging::new(tile.comm.device())?)));
+        let (reader, mut staging) = if token.is_some() { ready } else { tile.comm.agree_on("read", ready) }?;
+        let outcome = match self.window.mapping {
+            Mapping::Along { axes, is_transposed } => {
+                reader.read_rectangles(axes, is_transposed != self.is_transposed, &mut staging)
+            }
+            Mapping::Reshaped(order) => reader.read_blocks(order, &mut staging),
+        };
         if token.is_some() { outcome } else { self.confirm(tile.comm, outcome) }
     }
 
-    fn read_pieces(&self, tile: &Tile<'_>, cell: Cell, token: Option<&CancelToken>) -> Result<()> {
-        let (comm, failed) = (tile.comm, |cause| {
-            let kind = if raw::system_cause(&cause).is_some() { ErrorKind::Io } else { ErrorKind::Invalid };
-            Error::new(kind, format!("{self} cannot be read: {}", raw::cause(&cause)))
-        });
-        // HDF5 changes no more than the byte order: its other conversions are slow and not collective.
-        let (own, conversion) = match cell {
+    /// Whether reading it to a device takes a copy of the tile on the host.
+    pub fn needs_host_copy(&self) -> bool {
+        matches!(self.window.mapping, Mapping::Reshaped(_))
+    }
+
+    fn failed(&self, cause: &hdf5::Error) -> Error {
+        let kind = if raw::system_cause(cause).is_some() { ErrorKind::Io } else { ErrorKind::Invalid };
+        Error::new(kind, format!("{self} cannot be read: {}", raw::cause(cause)))
+    }
+}
+
+struct Reader<'a> {
+    input: &'a Input,
+    tile: &'a Tile<'a>,
+    token: Option<&'a CancelToken>,
+    /// HDF5 changes no more than the byte order: its other conversions are slow and not collective.
+    memory_type: Option<Datatype>,
+    conversion: Option<Conversion>,
+    /// The bytes in an element before the conversion.
+    size: usize,
+    /// The most elements in one transfer.
+    limit: usize,
+}
+
+impl<'a> Reader<'a> {
+    fn new(input: &'a Input, tile: &'a Tile<'a>, cell: Cell, token: Option<&'a CancelToken>) -> Result<Self> {
+        let (stored, conversion) = match cell {
             Cell::Opaque(_) => (None, None),
             Cell::Number(to) => {
-                let (from, decoder, tolerance) = (self.stored_number()?, self.decoder()?, self.tolerance);
-                let is_needed = from != to || decoder.is_some();
-                (
-                    Some(from),
-                    is_needed.then(|| Conversion { name: self.to_string(), from, to, decoder, tolerance }),
-                )
+                let (from, decoder, tolerance) = (input.stored_number()?, input.decoder()?, input.tolerance);
+                let conversion = Conversion { name: input.to_string(), from, to, decoder, tolerance };
+                (Some(from), Some(conversion).filter(|it| from != to || it.decoder.is_some()))
             }
         };
-        let memory_type = own.map(|own| self.facts.stored.memory_type(own)).transpose().map_err(failed);
-        let ready = memory_type.and_then(|kind| Ok((kind, Staging::new(comm.device())?)));
-        let (memory_type, mut staging) = if token.is_some() { ready } else { comm.agree_on("read", ready) }?;
+        let memory_type = stored.map(|number| input.facts.stored.memory_type(number)).transpose();
+        let memory_type = memory_type.map_err(|cause| input.failed(&cause))?;
+        let size = stored.map_or(tile.size, ElementType::size);
+        let limit = (tile.comm.limits().slab / size.max(tile.size)).max(1);
+        Ok(Self { input, tile, token, memory_type, conversion, size, limit })
+    }
 
-        let is_transposed =
-            self.is_transposed != matches!(self.window.mapping, Mapping::Along { is_transposed: true, .. });
-        let layout = if is_transposed { tile.layout.transposed() } else { tile.layout.clone() };
-        let size = own.map_or(tile.size, |own| own.size());
-        let limit = (comm.limits().slab / size.max(tile.size)).max(1);
-        let is_plain = self.facts.is_contiguous
-            && self.window.takes_all(&self.facts.dims)
-            && matches!(self.window.mapping, Mapping::Along { .. })
-            && !has_short_runs(&layout, size);
-        let pieces: Box<dyn Iterator<Item = Piece>> = if is_plain {
-            Box::new(pieces(&layout, comm.rank(), limit))
-        } else {
-            Box::new(covering_pieces(&layout, comm.rank(), self.chunking(), size, limit))
-        };
-        let chunk = self.facts.chunk.as_ref().filter(|_| self.facts.is_filtered);
+    /// As [`Target::run`], or by this rank alone if it is in an I/O task.
+    fn run<P>(
+        &self,
+        suits_mpi_io: bool,
+        pieces: impl Iterator<Item = P>,
+        share: impl Fn(&P) -> f64,
+        step: impl FnMut(&P, Move<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let Input { path, facts, .. } = self.input;
+        let chunk = facts.chunk.as_ref().filter(|chunk| chunk.is_filtered);
         let target = Target {
-            path: &self.path,
-            dataset: &self.facts.name,
+            path,
+            dataset: &facts.name,
             mode: OpenMode::Read,
-            suits_mpi_io: is_plain,
-            chunk_cache: chunk.map(|chunk| chunk.iter().product::<usize>() * self.facts.stored.size),
-            memory_type,
-            failed: &failed,
+            suits_mpi_io,
+            chunk_cache: chunk.map(|chunk| chunk.bytes),
+            memory_type: self.memory_type.clone(),
+            failed: &|cause| self.input.failed(&cause),
+        };
+        match self.token {
+            Some(token) => target.read_alone(token, pieces, step),
+            None => target.run(self.tile.comm, pieces, share, step),
+        }
+    }
+
+    /// Fills `values` with the stored numbers that `read` gives, after any conversion.
+    fn converted(
+        &self,
+        unconverted: &mut Vec<u128>,
+        values: &mut [u8],
+        read: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let Some(conversion) = &self.conversion else { return read(values) };
+        let numbers = scratch(unconverted, values.len() / self.tile.size * self.size);
+        read(numbers)?;
+        self.tile.comm.device().threads().install(|| conversion.run(numbers, values))
+    }
+
+    /// Reads a window whose rows and columns run along `axes` of the dataset.
+    ///
+    /// Each piece goes through up to four stages, and straight into the tile where it needs only the first: reading a
+    /// rectangle, keeping this rank's rows and columns of it, converting the numbers, and transposing.
+    fn read_rectangles(
+        &self,
+        axes: [Option<usize>; 2],
+        is_transposed: bool,
+        staging: &mut Staging,
+    ) -> Result<()> {
+        let (&Self { input: Input { facts, window, .. }, tile, size, limit, .. }, rank) =
+            (self, self.tile.comm.rank());
+        let layout = if is_transposed { tile.layout.transposed() } else { tile.layout.clone() };
+        let is_plain = facts.is_contiguous && window.takes_all(&facts.dims) && !has_short_runs(&layout, size);
+        let pieces: Box<dyn Iterator<Item = Piece>> = if is_plain {
+            Box::new(pieces(&layout, rank, limit))
+        } else {
+            let edges = facts.chunk.as_ref().map(|chunk| {
+                let edges = |axis: usize| ChunkEdges::new(window.positions[axis], chunk.dims[axis]);
+                axes.map(|axis| axis.map_or(ChunkEdges::EVERY_INDEX, edges))
+            });
+            Box::new(covering_pieces(&layout, rank, edges, size, limit))
         };
 
         let (mut covering, mut unconverted, mut untransposed) = (Vec::new(), Vec::new(), Vec::new());
-        let threads = comm.device().threads();
         let step = |piece: &Piece, transfer: Move<'_>| {
-            let (count, covered) = (piece.len(), piece.stripes.iter().map(Stripes::len).product::<usize>());
-            let mut read_own = |bytes: &mut [u8]| {
-                if covered == count {
-                    return self.read_rectangle(&piece.stripes, size, bytes, transfer);
+            let mut hyperslab = Vec::from_iter(window.positions.iter().copied().map(Stripes::from));
+            for (axis, stripes) in
+                axes.into_iter().zip(piece.stripes).filter_map(|(axis, it)| Some((axis?, it)))
+            {
+                hyperslab[axis] = stripes.among(window.positions[axis]);
+            }
+            let covered = piece.stripes.iter().map(Stripes::len).product::<usize>();
+            let read_own = |bytes: &mut [u8]| {
+                if covered == piece.len() {
+                    return transfer(&hyperslab, Buffer::Into(bytes));
                 }
                 let rectangle = scratch(&mut covering, covered * size);
-                self.read_rectangle(&piece.stripes, size, rectangle, transfer)?;
-                keep_own(&layout, comm.rank(), piece, size, rectangle, bytes);
+                transfer(&hyperslab, Buffer::Into(rectangle))?;
+                keep_own(&layout, rank, piece, size, rectangle, bytes);
                 Ok(())
             };
-            let mut read = |bytes: &mut [u8]| {
-                let Some(conversion) = &conversion else { return read_own(bytes) };
-                let numbers = scratch(&mut unconverted, count * size);
-                read_own(numbers)?;
-                threads.install(|| conversion.run(numbers, bytes))
-            };
+            let read = |bytes: &mut [u8]| self.converted(&mut unconverted, bytes, read_own);
             let [outer, inner] = piece.local.clone();
             if !is_transposed {
                 return staging.write(tile.region.cells([outer, inner], tile.size), read);
             }
-            let (slab, shape) = (scratch(&mut untransposed, count * tile.size), [inner.len(), outer.len()]);
+            let (slab, shape) =
+                (scratch(&mut untransposed, piece.len() * tile.size), [inner.len(), outer.len()]);
             read(slab)?;
             staging.write(tile.region.cells([inner, outer], tile.size), |bytes| {
-                threads.install(|| transpose(slab, bytes, shape, tile.size));
+                tile.comm.device().threads().install(|| transpose(slab, bytes, shape, tile.size));
                 Ok(())
             })
         };
-        match token {
-            Some(token) => target.read_alone(token, pieces, step),
-            None => target.run(comm, tile.shape().iter().product(), pieces, step),
-        }
+        let elements = tile.shape().iter().product::<usize>() as f64;
+        self.run(is_plain, pieces, |piece| piece.len() as f64 / elements, step)
     }
 
-    /// How the file's chunks cut the window, with its axes in the order in which they are stored.
-    fn chunking(&self) -> Chunking {
-        match (self.window.mapping, &self.facts.chunk) {
-            (Mapping::Reshaped(_), _) => Chunking::WholeRows,
-            (Mapping::Along { .. }, None) => Chunking::None,
-            (Mapping::Along { axes, .. }, Some(chunk)) => {
-                Chunking::of(axes.map(|axis| axis.map(|axis| (self.window.positions[axis], chunk[axis]))))
-            }
-        }
-    }
+    /// Reads a reshaped window. If the input is its transpose, it must be one row or one column.
+    fn read_blocks(&self, order: Order, staging: &mut Staging) -> Result<()> {
+        let (&Self { input: Input { facts, window, .. }, tile, .. }, [rows, cols]) =
+            (self, self.tile.shape());
+        let own = |block: &Block| segments(window, order, block, &tile.layout, tile.comm.rank());
+        let chunk = facts.chunk.as_ref().map(|chunk| &chunk.dims[..]);
+        let blocks = blocks(window, chunk, self.limit).filter(|block| own(block).next().is_some());
 
-    /// Reads some rows and columns of the window, with its axes in the order in which they are stored.
-    fn read_rectangle(
-        &self,
-        stripes: &[Stripes; 2],
-        size: usize,
-        bytes: &mut [u8],
-        transfer: Move<'_>,
-    ) -> Result<()> {
-        match self.window.mapping {
-            Mapping::Along { axes, .. } => {
-                let mut hyperslab = Vec::from_iter(self.window.positions.iter().copied().map(Stripes::from));
-                for (axis, stripes) in
-                    axes.into_iter().zip(stripes).filter_map(|(axis, it)| Some((axis?, it)))
-                {
-                    hyperslab[axis] = stripes.among(self.window.positions[axis]);
-                }
-                transfer(&hyperslab, Buffer::Into(bytes))
-            }
-            // The rectangle is whole rows, or a part of one, and so its elements follow each other.
-            Mapping::Reshaped(order) => {
-                let first = stripes[0].start * self.window.shape()[1] + stripes[1].start;
-                self.read_elements(order, first..first + bytes.len() / size, size, bytes, transfer)
-            }
-        }
-    }
-
-    /// Reads the elements `range` of all that the window takes, counted in `order`.
-    fn read_elements(
-        &self,
-        order: Order,
-        range: Range<usize>,
-        size: usize,
-        mut bytes: &mut [u8],
-        transfer: Move<'_>,
-    ) -> Result<()> {
-        for positions in self.window.boxes(order, range) {
-            let part;
-            (part, bytes) =
-                bytes.split_at_mut(positions.iter().map(|axis| axis.len).product::<usize>() * size);
-            let hyperslab = Vec::from_iter(positions.iter().copied().map(Stripes::from));
-            transfer(&hyperslab, Buffer::Into(part))?;
+        // Segments may be as short as one element, so they reach a device through a copy of the tile on the host.
+        let mut on_host = tile.region.on_device().then(|| vec![0u8; rows * cols * tile.size]);
+        let (mut unconverted, mut values, mut reordered) = (Vec::new(), Vec::new(), Vec::new());
+        let step = |block: &Block, transfer: Move<'_>| {
+            let hyperslab = block
+                .iter()
+                .zip(&window.positions)
+                .map(|(range, &axis)| Stripes::run(range.clone()).among(axis));
+            let (hyperslab, mut values) =
+                (Vec::from_iter(hyperslab), scratch(&mut values, len_of(block) * tile.size));
+            self.converted(&mut unconverted, values, |numbers| transfer(&hyperslab, Buffer::Into(numbers)))?;
             if order == Order::ColumnMajor {
-                reverse_axes(&positions, size, part);
+                let reordered = scratch(&mut reordered, values.len());
+                reverse_axes(block, tile.size, values, reordered);
+                values = reordered;
             }
-        }
-        Ok(())
+            own(block).try_for_each(|segment| {
+                let bytes = &values[segment.offset * tile.size..][..segment.cols.len() * tile.size];
+                let fill = |to: &mut [u8]| {
+                    to[..bytes.len()].copy_from_slice(bytes);
+                    Ok(())
+                };
+                match &mut on_host {
+                    Some(copy) => fill(&mut copy[(segment.row * cols + segment.cols.start) * tile.size..]),
+                    None => staging.write(
+                        tile.region.cells([segment.row..segment.row + 1, segment.cols], tile.size),
+                        fill,
+                    ),
+                }
+            })
+        };
+        self.run(
+            false,
+            blocks,
+            |block| len_of(block) as f64 / window.dims.iter().product::<usize>() as f64,
+            step,
+        )?;
+
+        let uploaded = on_host.map_or(Ok(()), |copy| {
+            crate::memory::slabs([rows, cols], self.limit).try_for_each(|slab| {
+                let first = (slab[0].start * cols + slab[1].start) * tile.size;
+                staging.write(tile.region.cells(slab, tile.size), |to| {
+                    to.copy_from_slice(&copy[first..][..to.len()]);
+                    Ok(())
+                })
+            })
+        });
+        if self.token.is_some() { uploaded } else { tile.comm.agree_on("read", uploaded) }
     }
 }
 
@@ -195,15 +254,14 @@ fn keep_own(layout: &Layout, rank: usize, piece: &Piece, size: usize, rectangle:
     }
 }
 
-/// Rearranges a box of elements of `size` bytes from row-major to column-major order.
-fn reverse_axes(positions: &[Positions], size: usize, bytes: &mut [u8]) {
+/// Copies a block of elements of `size` bytes from row-major to column-major order.
+fn reverse_axes(block: &Block, size: usize, from: &[u8], to: &mut [u8]) {
     // The bytes of an element are one more axis, which stays last.
-    let dims = Vec::from_iter(positions.iter().map(|axis| axis.len).chain([size]));
-    let (axes, original) =
-        (Vec::from_iter((0..positions.len()).rev().chain([positions.len()])), bytes.to_vec());
-    let reversed = ArrayView::from_shape(IxDyn(&dims), &original).expect("the box fills its bytes");
-    let reversed = reversed.permuted_axes(axes);
-    ArrayViewMut::from_shape(reversed.raw_dim(), bytes).expect("the box fills its bytes").assign(&reversed);
+    let dims = Vec::from_iter(block.iter().map(|range| range.len()).chain([size]));
+    let axes = Vec::from_iter((0..block.len()).rev().chain([block.len()]));
+    let from =
+        ArrayView::from_shape(IxDyn(&dims), from).expect("the block fills its bytes").permuted_axes(axes);
+    ArrayViewMut::from_shape(from.raw_dim(), to).expect("the block fills its bytes").assign(&from);
 }
 
 /// `len` bytes that are aligned for any number.

@@ -10,7 +10,7 @@ use crate::memory::slabs;
 /// A run of the file that is shorter than this costs less for its bytes than for being a run of its own.
 pub(super) const LEAST_RUN: usize = 4096;
 /// The most chunks in one transfer. HDF5 takes some KiB of memory for each.
-const MOST_CHUNKS: usize = 1024;
+pub(super) const MOST_CHUNKS: usize = 1024;
 
 /// `count` runs of `block` indices, `stride` apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +28,21 @@ impl Stripes {
 
     pub fn len(&self) -> usize {
         self.count * self.block
+    }
+
+    /// The index after the last, or `usize::MAX` if there is no room for that.
+    pub fn end(&self) -> usize {
+        self.count
+            .saturating_sub(1)
+            .saturating_mul(self.stride)
+            .saturating_add(self.start)
+            .saturating_add(self.block)
+    }
+
+    /// Whether any of `positions` is one of these indices.
+    pub fn meets(&self, positions: Positions) -> bool {
+        let mut between = positions.count_below(self.start)..positions.count_below(self.end());
+        between.any(|index| self.count == 1 || (positions.at(index) - self.start) % self.stride < self.block)
     }
 
     /// These indices of `positions`, as indices of their axis. If the positions have gaps, these must be one run.
@@ -111,27 +126,6 @@ pub(super) fn has_short_runs(layout: &Layout, size: usize) -> bool {
     run < LEAST_RUN && layout.max_tile_bytes(size) > FEW_RUNS * run
 }
 
-/// What a transfer of a rectangle of a matrix should respect.
-#[derive(Clone, Copy)]
-pub(super) enum Chunking {
-    None,
-    /// A rectangle must be whole rows, or a part of one row.
-    WholeRows,
-    /// Reading any element of a chunk may cost as much as reading all of it.
-    Chunks([ChunkEdges; 2]),
-}
-
-impl Chunking {
-    /// For the rows and for the columns, unless there is only one: their positions in the file, and the length of a
-    /// chunk there.
-    pub fn of(axes: [Option<(Positions, usize)>; 2]) -> Self {
-        Self::Chunks(axes.map(|axis| match axis {
-            Some((Positions { start, step, .. }, chunk)) if step < chunk => ChunkEdges { start, step, chunk },
-            _ => ChunkEdges::EVERY_INDEX,
-        }))
-    }
-}
-
 /// Where chunks end along one axis of a matrix. Index `i` lies at `start + i * step` in the file, and a chunk there is
 /// `chunk` long.
 #[derive(Clone, Copy)]
@@ -142,15 +136,19 @@ pub(super) struct ChunkEdges {
 }
 
 impl ChunkEdges {
-    const EVERY_INDEX: Self = Self { start: 0, step: 1, chunk: 1 };
+    pub const EVERY_INDEX: Self = Self { start: 0, step: 1, chunk: 1 };
+
+    pub fn new(Positions { start, step, .. }: Positions, chunk: usize) -> Self {
+        if step < chunk { Self { start, step, chunk } } else { Self::EVERY_INDEX }
+    }
 
     /// The most indices in one chunk.
-    fn span(self) -> usize {
+    pub fn span(self) -> usize {
         self.chunk.div_ceil(self.step)
     }
 
     /// The first index after `count` chunks, of which the first holds `index`.
-    fn after(self, index: usize, count: usize) -> usize {
+    pub fn after(self, index: usize, count: usize) -> usize {
         let first = (self.start + index * self.step) / self.chunk;
         ((first + count).saturating_mul(self.chunk) - self.start).div_ceil(self.step)
     }
@@ -184,29 +182,20 @@ impl ChunkEdges {
 pub(super) fn covering_pieces(
     layout: &Layout,
     rank: usize,
-    chunking: Chunking,
+    edges: Option<[ChunkEdges; 2]>,
     size: usize,
     limit: usize,
 ) -> impl Iterator<Item = Piece> {
     let (at, [height, width]) = (layout.coords(rank), layout.shape());
-    let (edges, most_chunks) = match chunking {
-        Chunking::Chunks(edges) => (edges, MOST_CHUNKS),
-        Chunking::None | Chunking::WholeRows => ([ChunkEdges::EVERY_INDEX; 2], usize::MAX),
-    };
+    let (edges, most_chunks) =
+        edges.map_or(([ChunkEdges::EVERY_INDEX; 2], usize::MAX), |edges| (edges, MOST_CHUNKS));
     let [chunk_height, chunk_width] = [edges[Rows].span().min(height), edges[Cols].span().min(width)];
     let across = (limit / (chunk_height * chunk_width).max(1)).clamp(1, most_chunks);
-    let is_by_rows = matches!(chunking, Chunking::WholeRows);
-    let cols = if is_by_rows && width <= limit {
-        Vec::from_iter(std::iter::once(0..width))
-    } else {
-        edges[Cols].cover(layout.axis(Cols), at[Cols], across, LEAST_RUN / size)
-    };
+    let cols = edges[Cols].cover(layout.axis(Cols), at[Cols], across, LEAST_RUN / size);
     let widest = cols.iter().map(Range::len).fold(1, usize::max);
-    let down = if is_by_rows && width > limit {
-        1
-    } else {
-        (limit / (chunk_height * widest).max(1)).min(most_chunks / widest.div_ceil(chunk_width.max(1))).max(1)
-    };
+    let down = (limit / (chunk_height * widest).max(1))
+        .min(most_chunks / widest.div_ceil(chunk_width.max(1)))
+        .max(1);
     // Every piece costs a vote, so a gap between rows must be longer than one within a row to be worth passing by.
     let rows = edges[Rows].cover(layout.axis(Rows), at[Rows], down, 16 * LEAST_RUN / (widest * size));
     let blocks =
@@ -275,13 +264,13 @@ mod tests {
             let (start, step, chunk) = (pair(&mut rng, 0..9), pair(&mut rng, 1..4), pair(&mut rng, 1..20));
             let positions =
                 [0, 1].map(|i| Positions { start: start[i], step: step[i], len: layout.shape()[i] });
-            let chunking = Chunking::of([0, 1].map(|i| Some((positions[i], chunk[i]))));
+            let edges = Some([0, 1].map(|i| ChunkEdges::new(positions[i], chunk[i])));
             let (rank, size) = (rng.random_range(0..layout.ranks()), 1 << rng.random_range(0..18));
             let mut seen = ndarray::Array2::<u32>::zeros(layout.tile_shape(rank));
             // For each chunk, the number of the last piece that touched it.
             let mut last_read = BTreeMap::new();
             for (number, Piece { local, stripes }) in
-                covering_pieces(&layout, rank, chunking, size, limit).enumerate()
+                covering_pieces(&layout, rank, edges, size, limit).enumerate()
             {
                 assert!(stripes[Rows].len() * stripes[Cols].len() <= limit);
                 seen.slice_mut(ndarray::s![local[Rows].clone(), local[Cols].clone()])

@@ -46,19 +46,19 @@ pub(super) struct Open {
 pub(super) type Move<'a> = &'a mut dyn FnMut(&[Stripes], Buffer<'_>) -> Result<()>;
 
 impl Target<'_> {
-    /// Calls `step` with each of this rank's pieces, which have `elements` in all, and with the function that moves it.
-    /// Every rank must call it.
-    pub fn run(
+    /// Calls `step` with each of this rank's pieces, and with the function that moves it. `share` gives a piece's part of
+    /// the work, for the progress bar. Every rank must call it.
+    pub fn run<P>(
         &self,
         comm: &Comm,
-        elements: usize,
-        pieces: impl Iterator<Item = Piece>,
-        mut step: impl FnMut(&Piece, Move<'_>) -> Result<()>,
+        pieces: impl Iterator<Item = P>,
+        share: impl Fn(&P) -> f64,
+        mut step: impl FnMut(&P, Move<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (doing, mut done) = (if self.mode == OpenMode::Read { "reading" } else { "writing" }, 0);
+        let (doing, mut done) = (if self.mode == OpenMode::Read { "reading" } else { "writing" }, 0.0);
         let mut pieces = pieces.inspect(|piece| {
-            comm.monitor().progress(doing, done as f64 / elements as f64);
-            done += piece.len();
+            comm.monitor().progress(doing, done);
+            done += share(piece);
         });
         if self.suits_mpi_io && comm.size() > 1 && raw::can_open_together(self.path) {
             comm.barrier()?;
@@ -104,7 +104,8 @@ impl Target<'_> {
     pub fn write(&self, tile: &Tile<'_>, origin: [usize; 2], staging: &mut Staging) -> Result<()> {
         let comm = tile.comm;
         let pieces = pieces(&tile.layout, comm.rank(), comm.limits().slab / tile.size);
-        self.run(comm, tile.shape().iter().product(), pieces, |Piece { local, stripes }, transfer| {
+        let share = |piece: &Piece| piece.len() as f64 / tile.shape().iter().product::<usize>() as f64;
+        self.run(comm, pieces, share, |Piece { local, stripes }, transfer| {
             let placed = MatrixAxis::BOTH
                 .map(|dim| Stripes { start: origin[dim] + stripes[dim].start, ..stripes[dim] });
             transfer(&placed, Buffer::From(staging.read(tile.region.cells(local.clone(), tile.size))?))
@@ -163,11 +164,11 @@ impl Target<'_> {
     }
 
     /// As [`run`](Self::run) for reading, by this rank alone and with no MPI call.
-    pub fn read_alone(
+    pub fn read_alone<P>(
         &self,
         token: &CancelToken,
-        mut pieces: impl Iterator<Item = Piece>,
-        mut step: impl FnMut(&Piece, Move<'_>) -> Result<()>,
+        mut pieces: impl Iterator<Item = P>,
+        mut step: impl FnMut(&P, Move<'_>) -> Result<()>,
     ) -> Result<()> {
         let open = self.open_alone().map_err(self.failed)?;
         pieces.try_for_each(|piece| {
@@ -217,12 +218,12 @@ impl Target<'_> {
     }
 
     /// Rounds of one piece from each rank that has the dataset open, until none has any left.
-    fn rounds(
+    fn rounds<P>(
         &self,
         comm: &Comm,
         open: Result<Option<&Open>>,
-        pieces: &mut impl Iterator<Item = Piece>,
-        step: &mut impl FnMut(&Piece, Move<'_>) -> Result<()>,
+        pieces: &mut impl Iterator<Item = P>,
+        step: &mut impl FnMut(&P, Move<'_>) -> Result<()>,
     ) -> Result<()> {
         let (open, mut outcome) = open.map_or_else(|failure| (None, Err(failure)), |open| (open, Ok(())));
         loop {
@@ -237,12 +238,12 @@ impl Target<'_> {
         }
     }
 
-    fn round(
+    fn round<P>(
         &self,
         comm: &Comm,
         open: &Open,
-        piece: Option<&Piece>,
-        step: &mut impl FnMut(&Piece, Move<'_>) -> Result<()>,
+        piece: Option<&P>,
+        step: &mut impl FnMut(&P, Move<'_>) -> Result<()>,
     ) -> Result<()> {
         let transfer = |hyperslab: Option<&[Stripes]>, buffer: Buffer<'_>| {
             let list = open.list.as_ref();

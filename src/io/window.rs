@@ -1,7 +1,5 @@
 //! The part of an array of any number of dimensions that is taken as a matrix. Pure.
 
-use std::ops::Range;
-
 use super::slice::{Positions, Slice, Taken};
 use crate::error::{Result, counted, ensure};
 use crate::layout::{Grid, Layout};
@@ -88,25 +86,6 @@ impl Window {
     pub fn takes_all(&self, stored: &[usize]) -> bool {
         self.positions.iter().map(|positions| positions.len).eq(stored.iter().copied())
     }
-
-    /// The elements `range` of all that it takes, counted in `order`, as boxes that follow each other. A box has the
-    /// positions on each axis.
-    pub(super) fn boxes(&self, order: Order, mut range: Range<usize>) -> Vec<Vec<Positions>> {
-        let (axes, mut boxes) = (in_order(self.positions.clone(), order), Vec::new());
-        while !range.is_empty() {
-            // From the fastest axis on, the box takes whole axes, then a part of one, and then one position of each.
-            let (mut next, mut rest, mut count, mut can_grow) = (axes.clone(), range.start, 1, true);
-            for axis in next.iter_mut().rev() {
-                let first = rest % axis.len;
-                let len = if can_grow { (axis.len - first).min(range.len() / count) } else { 1 };
-                (rest, count, can_grow) = (rest / axis.len, count * len, can_grow && len == axis.len);
-                *axis = Positions { start: axis.at(first), len, ..*axis };
-            }
-            range.start += count;
-            boxes.push(in_order(next, order));
-        }
-        boxes
-    }
 }
 
 /// The rows and columns of an array of one or two dimensions.
@@ -115,7 +94,7 @@ pub(crate) fn shape_of(dims: &[usize]) -> [usize; 2] {
 }
 
 /// Turns a list with an entry for each axis from the stored order to the shown one, or back.
-fn in_order<T>(mut axes: Vec<T>, order: Order) -> Vec<T> {
+pub(super) fn in_order<T>(mut axes: Vec<T>, order: Order) -> Vec<T> {
     if order == Order::ColumnMajor {
         axes.reverse();
     }

@@ -106,8 +106,14 @@ impl Term {
 /// An element's share of the sum.
 fn scaled(element: Complex64, factor: Complex64, op: Op) -> Complex64 {
     let element = if op == Op::C { element.conj() } else { element };
-    // A real factor must not turn an infinity into NaN.
-    if factor.im == 0.0 { element * factor.re } else { element * factor }
+    // As in GEMM, a factor of 0 hides even a NaN. Nor may a real factor turn an infinity into one.
+    if factor == Complex64::ZERO {
+        factor
+    } else if factor.im == 0.0 {
+        element * factor.re
+    } else {
+        element * factor
+    }
 }
 
 struct CheckedAdd {

@@ -99,19 +99,21 @@ impl Array {
                 let (earlier, elements) = earlier.unchanged();
                 Ok((Self::Result(earlier.into()), elements))
             }
-            _ => self.in_floats(),
+            _ => {
+                let float = ElementType::from(self.number()?.unwrap_or(ElementType::F64).scalar());
+                Ok((self.within(Tolerance { may_round: false, ..Tolerance::ANY })?, float.into()))
+            }
         }
     }
 
     /// As [`unchanged`](Self::unchanged), but for steps that add elements: packed ones are decoded.
     pub fn addable(self) -> Result<(Self, Elements)> {
         let (unchanged, elements) = self.clone().unchanged()?;
-        if elements.packing.is_empty() { Ok((unchanged, elements)) } else { self.in_floats() }
-    }
-
-    fn in_floats(self) -> Result<(Self, Elements)> {
-        let float = ElementType::from(self.number()?.unwrap_or(ElementType::F64).scalar());
-        Ok((self.within(Tolerance { may_round: false, ..Tolerance::ANY })?, float.into()))
+        if elements.packing.is_empty() {
+            return Ok((unchanged, elements));
+        }
+        let number = self.number()?.expect("packed numbers have a type");
+        Ok((self.within(Tolerance { may_round: true, may_miss: !number.is_integer() })?, number.into()))
     }
 
     /// The earlier result that this is, if it is all of one and needs no conversion to `cell`.
@@ -127,9 +129,13 @@ impl Array {
         }
     }
 
-    /// Whether each rank can load its part without the others.
+    /// Whether each rank can load its part without the others, and without [`scratch`](Self::scratch).
     pub fn can_load_ahead(&self) -> bool {
-        !matches!(self, Self::Result(_) | Self::Diagonal(_))
+        match self {
+            Self::File(input) => !input.needs_host_copy(),
+            Self::Random { .. } | Self::Identity(_) => true,
+            Self::Result(_) | Self::Diagonal(_) => false,
+        }
     }
 
     /// A new copy in `layout`. `cell` is a type that products take, or that of what [`unchanged`](Self::unchanged)
@@ -204,6 +210,7 @@ impl Array {
     /// The host memory that [`load`](Self::load) takes on a rank besides its result.
     pub fn scratch(&self, layout: &Layout, cell: Cell) -> usize {
         match self {
+            Self::File(input) if input.needs_host_copy() => layout.max_tile_bytes(cell.size()),
             Self::Result(earlier) => earlier.scratch(layout, cell),
             Self::Diagonal(vector) => {
                 let loading =

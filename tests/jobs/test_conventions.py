@@ -60,6 +60,16 @@ class Conventions(JobTest):
         self.write_job({"op": "collective", "plan": plan, "send": source("a"), "result": "/sum"})
         self.assert_same(self.run_job(ranks=4)["sum"], np.tile((stored / 2 + 10).sum(axis=0), (4, 1)))
 
+    def test_a_collective_adds_integers_with_a_fill_value_exactly(self):
+        stored = self.rng.integers(2**59, 2**60, (4, 8))
+        self.store_with("whole", stored, _FillValue=-1)
+        self.store_with("gaps", stored, _FillValue=stored[2, 3])
+        step = {"op": "collective", "plan": ROOT / "configs/plans/ring_allreduce_4.json", "result": "/sum"}
+        self.write_job({**step, "send": source("whole")})
+        self.assert_same(self.run_job(ranks=4)["sum"], np.tile(stored.sum(axis=0), (4, 1)))
+        self.write_job({**step, "send": source("gaps")})
+        self.assert_refused(["`_FillValue`"], ranks=4)
+
     def test_a_checked_product_refuses_missing_values(self):
         self.store_with("gaps", [[1.0, 2.0], [-9999.0, 4.0]], _FillValue=[-9999.0])
         self.write_job(gemm(source("gaps"), {"identity": 2}))
@@ -131,6 +141,34 @@ class Conventions(JobTest):
             if words:
                 self.assert_refused(["second.h5", words])
         self.assert_same(self.run_job(ranks=2)["sum"], a)
+
+    def test_interleaved_parts_that_may_grow_are_found_through_a_link(self):
+        a, inner = self.random((6, 2), "f8"), self.folder / "inner"
+        inner.mkdir()
+        layout = h5py.VirtualLayout((6, 2), "f8", maxshape=(None, 2))
+        for first in (0, 1):
+            with h5py.File(inner / f"part{first}.h5", "w") as file:
+                rows = h5py.VirtualSource(file.create_dataset("rows", data=a[first::2], maxshape=(None, 2)))
+            rows.path = f"part{first}.h5"
+            layout[first : h5py.h5s.UNLIMITED : 2] = rows[: h5py.h5s.UNLIMITED]
+        with h5py.File(inner / "whole.h5", "w") as file:
+            file.create_virtual_dataset("a", layout)
+        (self.folder / "in.h5").symlink_to(inner / "whole.h5")
+        self.write_job(add(source("a")))
+        self.assert_same(self.run_job(ranks=2)["sum"], a)
+        (inner / "part0.h5").unlink()
+        self.assert_refused(["part0.h5", "missing"])
+        self.write_job(add(source("a", slice="1::2")))
+        self.assert_same(self.run_job(ranks=2)["sum"], a[1::2])
+
+    def test_raw_storage_that_is_cut_short(self):
+        (self.folder / "raw.bin").write_bytes(np.float64([9, 1, 2]).tobytes())
+        with h5py.File(self.folder / "in.h5", "w") as file:
+            file.create_dataset("a", (4,), "f8", external=[("raw.bin", 8, h5py.h5f.UNLIMITED)])
+        self.write_job(add(source("a", slice=":3")))
+        self.assert_refused(["raw.bin", "32 bytes"])
+        self.write_job(add(source("a", slice=":2")))
+        self.assert_same(self.run_job(ranks=2)["sum"], np.float64([1, 2]))
 
     def test_a_file_of_a_newer_hdf5_says_so(self):
         self.store(a=np.eye(2))

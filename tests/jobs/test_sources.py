@@ -28,7 +28,7 @@ def random_slice(rng, dims):
 def random_part(rng, array):
     """The keys for a random part of an array, and what numpy makes of them."""
     keys = {"slice": random_slice(rng, array.shape)}
-    part = np.asarray(eval(f"array[{keys['slice']}]", {"array": array}))
+    part = np.asarray(eval(f"array[{keys['slice']}]", {"array": array}), array.dtype)
     if part.ndim not in (1, 2) or rng.random() < 0.3:
         rows = int(rng.choice([rows for rows in range(1, part.size + 2) if part.size % rows == 0]))
         keys["shape"] = [rows, part.size // rows] if rng.random() < 0.8 else [part.size]
@@ -68,6 +68,12 @@ class Parts(JobTest):
                     array = self.rng.integers(-999, 999, dims).astype(self.rng.choice(["i2", "f8", ">i4"]))
                     chunked = {"chunks": tuple(self.rng.integers(1, dims + 1)), "compression": "gzip"}
                     file.create_dataset(f"d{index}", data=array, **(chunked if index % 2 else {}))
+                    if index % 5 == 0:
+                        file.move(f"d{index}", f"part{index}")
+                        layout = h5py.VirtualLayout((2, *array.shape), array.dtype)
+                        layout[0] = layout[1] = h5py.VirtualSource(".", f"part{index}", array.shape)
+                        file.create_virtual_dataset(f"d{index}", layout)
+                        array = np.array([array, array], array.dtype)
                     order = self.rng.choice(["row-major", "column-major"])
                     keys, part = random_part(self.rng, array if order == "row-major" else array.T)
                     cases.append((source(f"d{index}", order=str(order), **keys), part))
@@ -149,6 +155,11 @@ class Sums(JobTest):
         found = self.run_job("--set", "runtime.cut_at=100", ranks=4)
         for name, (array, kind) in expected.items():
             self.assert_close(found[name], array, kind)
+
+    def test_a_term_with_the_factor_0_does_not_count(self):
+        self.store(gaps=np.array([[np.nan, 1], [np.inf, 2]]))
+        self.write_job(add({"identity": 2}, source("gaps"), beta=0))
+        self.assert_same(self.run_job(ranks=2)["sum"], np.eye(2))
 
     def test_a_wrong_sum_is_one_message(self):
         for words, step in [

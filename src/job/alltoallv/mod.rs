@@ -187,7 +187,9 @@ impl Rule {
         let [height, width] = match numbers {
             Numbers::Inline { shape, .. } => *shape,
             Numbers::From(array) => {
-                let is_real = array.number()?.is_some_and(|number| !number.scalar().is_complex());
+                let is_real = array
+                    .number()?
+                    .map_or(matches!(array, Array::Identity(_)), |number| !number.scalar().is_complex());
                 ensure!(is_real, "`{}` must hold whole numbers", self.key());
                 array.shape()
             }
