@@ -47,13 +47,13 @@ mod plan;
 mod progress;
 mod transport;
 
-pub use array::{DistMatrix, DistView, DistViewMut};
+pub use array::{DistArray, DistArrayMut, DistMatrix, DistView, DistViewMut};
 pub use collective::{Exchange, ExpertLayer, Parts, Received, Routed, Trail};
 pub use comm::{Comm, LibraryInfo, Options, RankInfo, Runtime, Topology};
 pub use device::{
     Argument, Backend, Device, DeviceBuffer, DeviceInfo, Devices, Distribution, Distributor, Event, Executor,
-    HostBuffer, Kernel, Launch, MultiBuffer, Partition, Queue, Readable, Stream, Transit, View, ViewMut,
-    Writable,
+    HostBuffer, Kernel, Launch, MultiBuffer, NdView, NdViewMut, Partition, Queue, Readable, Stream, Transit,
+    View, ViewMut, Writable,
 };
 pub use element::{Element, Index, Op, Reducible, Reduction, Scalar, ScalarType};
 pub use error::{Error, ErrorKind, Result};
@@ -63,7 +63,7 @@ pub use group::{
 };
 pub use io::Hdf5;
 pub use job::{Forecast, Job, Overrides, Run, StepForecast, StepReport};
-pub use layout::{Grid, Layout};
+pub use layout::{Decomposition, Grid, Layout};
 pub use linalg::{
     Gemm, GemmReport, GemmSchedule, Method, Multiplicand, Operand, Pipeline, Strategy, Transfer,
 };

@@ -1,12 +1,16 @@
-//! Distributed matrices: their storage, views of them, and redistribution between layouts.
+//! Distributed matrices and arrays: their storage, views of them, and redistribution between layouts.
 
+mod dist_array;
+mod piece;
 mod redistribute;
 mod tile;
 mod view;
 
 use std::fmt;
 
+pub use dist_array::{DistArray, DistArrayMut};
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, s};
+pub(crate) use piece::{Move, Piece};
 pub(crate) use redistribute::{redistribute, redistribution_scratch};
 use tile::check_shape;
 pub(crate) use tile::{OwnedTile, Tile};

@@ -5,6 +5,7 @@ use std::ops::RangeBounds;
 
 use ndarray::{ArrayView2, ArrayViewMut2};
 
+use super::piece::Piece;
 use super::redistribute::redistribute;
 use super::tile::{Tile, check_shape};
 use crate::comm::{Agreement, Comm};
@@ -12,7 +13,7 @@ use crate::device::{View, ViewMut, bounded};
 use crate::element::{Element, ScalarType};
 use crate::error::{Result, ensure, error};
 use crate::layout::{GlobalRange, Layout};
-use crate::memory::{Geometry, Region};
+use crate::memory::{Dim, Geometry, Region, Strided};
 use crate::progress;
 
 /// This rank's part of a matrix, with its storage order.
@@ -47,6 +48,18 @@ impl<'a> Stored<'a> {
 
     pub fn transposed(self) -> Self {
         Self { is_transposed: !self.is_transposed, ..self }
+    }
+
+    /// The interior of an array of two dimensions. Every rank must call it.
+    pub(super) fn of_piece(piece: &'a Piece<'_>) -> Result<Self> {
+        let layout = piece.cut.as_layout().ok_or_else(|| {
+            error!(Invalid, "an array of {:?} is no matrix, which has two dimensions", piece.cut.shape())
+                .agreed()
+        })?;
+        let interior = piece.interior();
+        let orders =
+            Orders { row_major: as_rows(&interior), column_major: as_rows(&interior.permuted(&[1, 0])) };
+        Self::adopt(&piece.comm, &layout, interior.size, Ok(orders))
     }
 
     /// Makes a matrix of the tiles that the ranks pass, in a storage order that suits all of them. Row-major is
@@ -90,6 +103,17 @@ impl<'a> Orders<'a> {
     fn only_row_major(region: Region<'a>) -> Self {
         Self { row_major: Some(region), column_major: None }
     }
+}
+
+/// An array of two dimensions as a region with the same rows, if those are contiguous and ascend in memory.
+fn as_rows<'a>(array: &Strided<'a>) -> Option<Region<'a>> {
+    let [Dim { len: rows, stride: pitch }, Dim { len: cols, stride }] = array.dims[..] else { return None };
+    let width = cols * array.size;
+    let pitch = if rows <= 1 || cols == 0 { width as isize } else { pitch };
+    let fits = (rows == 0 || cols <= 1 || stride == array.size as isize)
+        && pitch >= width as isize
+        && pitch % array.size as isize == 0;
+    fits.then_some(Region { address: array.address, rows, width, pitch: pitch as usize, ..array.home })
 }
 
 /// Takes `region` as a row-major tile of `rows` × `cols` elements of `size` bytes. The region must either have that

@@ -30,13 +30,16 @@ pub(crate) struct BoundSchedule<'a> {
     /// What follows the last phase so far.
     pub after: LocalWork<'a>,
     pub key: Key,
+    /// Whether the pieces for one peer are the parts of one message, which the peer may cut otherwise. Only a fused group
+    /// can run such a schedule.
+    pub joins_pieces: bool,
     pub memory: Vec<Allocation>,
 }
 
 impl<'a> BoundSchedule<'a> {
     /// A schedule that does nothing yet.
     pub fn new(key: Key) -> Self {
-        Self { phases: Vec::new(), after: LocalWork::default(), key, memory: Vec::new() }
+        Self { phases: Vec::new(), after: LocalWork::default(), key, joins_pieces: false, memory: Vec::new() }
     }
 
     /// A schedule of one phase, in which every piece goes straight to its destination.

@@ -9,10 +9,11 @@ use super::parts::Parts;
 use super::planned::PlanCall;
 use super::reduce::Combine;
 use super::send_recv::SendRecv;
+use super::shuffle::Shuffle;
 use super::sizes::Moves;
 use crate::comm::Comm;
 use crate::error::{Result, error};
-use crate::memory::Region;
+use crate::memory::{Region, Strided};
 use crate::plan::Plan;
 use crate::transport::Key;
 
@@ -38,6 +39,16 @@ pub(crate) enum Call<'a> {
         combine: Combine,
         root: Option<usize>,
         data: Region<'a>,
+    },
+    ReduceStrided {
+        combine: Combine,
+        root: Option<usize>,
+        data: Strided<'a>,
+    },
+    /// `call` describes it to the other ranks.
+    Shuffle {
+        call: String,
+        shuffle: Result<Shuffle<'a>>,
     },
     ReduceScatter {
         combine: Combine,
@@ -74,6 +85,10 @@ impl<'a> Call<'a> {
                 set_up_all_gather(comm, key, ALL_GATHER, size, buffers, parts, moves).await
             }
             Self::Reduce { combine, root, data } => combine.set_up(comm, key, root, data, moves).await,
+            Self::ReduceStrided { combine, root, data } => {
+                combine.set_up_strided(comm, key, root, data, moves).await
+            }
+            Self::Shuffle { call, shuffle } => Shuffle::set_up(shuffle, &call, comm, key, moves).await,
             Self::ReduceScatter { combine, buffers, parts } => {
                 combine.set_up_scatter(comm, key, buffers, &parts, moves).await
             }

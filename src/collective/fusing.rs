@@ -16,16 +16,17 @@ use super::bound_schedule::{BoundSchedule, Phase};
 use super::counted::CountedCall;
 use super::fused::{FusedSchedule, Stage};
 use super::local_work::LocalWork;
+use super::packed::Packed;
 use super::pieces::transfers;
 use super::queued_runs::{Bound, QueuedRuns};
 use super::queuing::Queuing;
 use crate::comm::{Comm, Edge, neighbour_vote};
 use crate::device::{Allocation, Device};
 use crate::error::{Error, Result, ensure, error};
-use crate::memory::{Copies, Region, Space};
+use crate::memory::{Copies, Region, Space, Strided};
 use crate::transport::{
     Built, Direction, Introduction, Key, Message, Mode, PeerInfo, PersistentBuilder, ProgramBuilder, Route,
-    Runs, Tag, Unmappable,
+    Runs, Tag, Transfer, Unmappable,
 };
 
 /// Is told the bytes that a message moves.
@@ -278,6 +279,21 @@ impl<'a> Fusing<'a> {
         on_engine.on_matched.extend(on_matched.map(|tell| (on_engine.phases[0].len() - 1, tell)));
     }
 
+    /// Adds a send or receive of `array`, through a buffer.
+    pub fn add_strided(&mut self, comm: &Comm, transfer: Transfer<'a>, array: Strided<'a>) {
+        let region = Packed::new(comm.device(), &[array]).and_then(|packed| {
+            match transfer.direction {
+                Direction::Send => self.add_work(comm, 0, packed.work(packed.packing())?),
+                Direction::Receive => self.add_work(comm, 1, packed.work(packed.unpacking())?),
+            }
+            self.memory.push(packed.memory);
+            Ok(packed.region)
+        });
+        // After a failure the message is added all the same, so that its peer is told.
+        let parts = region.map_err(|failure| self.refuse(failure));
+        self.add_message(comm, UserMessage { message: Message::new(transfer, parts), on_matched: None });
+    }
+
     /// Puts one buffer in place of a message's parts, since NCCL takes no list.
     fn pack(&mut self, comm: &Comm, message: &mut Message<'a>) -> Result<()> {
         let buffer = Allocation::new(comm.device(), Space::Device, message.len())?;
@@ -300,8 +316,15 @@ impl<'a> Fusing<'a> {
     fn add_phases(&mut self, comm: &Comm, schedule: &BoundSchedule<'a>, runs: Runs) {
         let on_engine = self.on_engine(comm);
         for (phase, Phase { pieces, .. }) in schedule.phases.iter().enumerate() {
-            for transfer in transfers(comm, schedule.key, &pieces.send, &pieces.recv) {
-                on_engine.add(phase, Message { runs, ..transfer.into() });
+            let transfers = transfers(comm, schedule.key, &pieces.send, &pieces.recv);
+            let are_joined = |one: &Transfer<'_>, next: &Transfer<'_>| {
+                schedule.joins_pieces && (one.peer, one.direction) == (next.peer, next.direction)
+            };
+            for parts in transfers.chunk_by(are_joined) {
+                on_engine.add(
+                    phase,
+                    Message { runs, ..Message::new(parts[0], parts.iter().map(|part| part.region)) },
+                );
             }
         }
     }

@@ -1,10 +1,10 @@
 //! The copies and reductions that a rank does by itself, between the exchanges of a collective call.
 
 use crate::comm::Comm;
-use crate::device::{Device, Folding, Stream, fold_on_host};
+use crate::device::{BoundCopies, BoundKernel, Device, Folding, Stream, fold_on_host};
 use crate::element::Fold;
 use crate::error::Result;
-use crate::memory::Copies;
+use crate::memory::{Copies, Nest};
 use crate::progress;
 use crate::transport::Action;
 
@@ -15,6 +15,9 @@ const MOST_BYTES_AT_ONCE: usize = 256 << 10;
 enum Batch<'a> {
     Copies(Copies<'a>),
     Sums(Vec<Folding<'a>>, Fold),
+    /// Strided copies in host memory. The calling thread makes them: ranks often have no core to spare for another.
+    Nests(Vec<Nest>),
+    Kernel(BoundKernel),
 }
 
 /// Batches that run in order. Dropping it waits for those that are running.
@@ -34,6 +37,12 @@ impl<'a> LocalWork<'a> {
             self.bytes += copies.0.iter().map(|copy| copy.to.len()).sum::<usize>();
             self.batches.push(Batch::Copies(copies));
         }
+    }
+
+    pub fn copy_strided(&mut self, BoundCopies { on_host, kernels }: BoundCopies) {
+        self.uses_device |= !kernels.is_empty();
+        self.batches.extend((!on_host.is_empty()).then_some(Batch::Nests(on_host)));
+        self.batches.extend(kernels.into_iter().map(Batch::Kernel));
     }
 
     /// All the reductions of one [`LocalWork`] that has device memory must be of device memory.
@@ -56,6 +65,8 @@ impl<'a> LocalWork<'a> {
         self.batches.iter().map(|batch| match batch {
             Batch::Copies(copies) => Action::Copy(copies.clone()),
             Batch::Sums(sums, fold) => Action::Fold(sums.clone(), *fold),
+            Batch::Nests(nests) => Action::HostNests(nests.clone()),
+            Batch::Kernel(kernel) => Action::Kernel(kernel.clone()),
         })
     }
 
@@ -68,23 +79,28 @@ impl<'a> LocalWork<'a> {
     pub unsafe fn start(&mut self, device: &Device) -> Result<()> {
         if !self.uses_device && self.bytes <= MOST_BYTES_AT_ONCE {
             for batch in &self.batches {
-                // SAFETY, for both blocks: the caller vouches for the memory, and all of it is the host's.
+                // SAFETY, for each block: the caller vouches for the memory, and all of it is the host's.
                 match batch {
                     Batch::Copies(copies) => unsafe { copies.replay_on_host() },
                     Batch::Sums(sums, fold) => {
                         sums.iter().for_each(|sum| unsafe { fold_on_host(sum.to, &sum.terms, *fold) })
                     }
+                    Batch::Nests(nests) => nests.iter().for_each(|nest| unsafe { nest.run_on_host() }),
+                    Batch::Kernel(_) => unreachable!("a kernel uses the device"),
                 }
             }
             return Ok(());
         }
         let stream =
             self.stream.insert(if self.uses_device { device.urgent_stream() } else { device.host_stream() }?);
-        // SAFETY: passed on to the caller.
-        let mut queue = unsafe { stream.detached() };
+        // SAFETY, for each block: passed on to the caller.
         self.batches.iter().try_for_each(|batch| match batch {
-            Batch::Copies(copies) => queue.copies(copies),
-            Batch::Sums(sums, fold) => queue.fold(sums, *fold),
+            Batch::Copies(copies) => unsafe { stream.detached() }.copies(copies),
+            Batch::Sums(sums, fold) => unsafe { stream.detached() }.fold(sums, *fold),
+            Batch::Nests(nests) => {
+                stream.synchronize().map(|()| nests.iter().for_each(|nest| unsafe { nest.run_on_host() }))
+            }
+            Batch::Kernel(kernel) => unsafe { stream.launch_bound(kernel) },
         })
     }
 

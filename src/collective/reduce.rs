@@ -17,7 +17,7 @@ use super::sizes::{MOST_IN_VOTE, Moves, SizedCall};
 use crate::comm::Comm;
 use crate::device::{Folding, View, ViewMut};
 use crate::element::{Fold, Reducible, Reduction};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::memory::{Copies, Region};
 use crate::transport::{Key, Native, ShmCollectives, Signature};
 
@@ -57,7 +57,10 @@ impl Combine {
 
     #[inline]
     fn check_in_place(self, comm: &Comm, root: Option<usize>, data: Region<'_>) -> Result<()> {
-        ensure!(data.is_contiguous(), "the data of a reduction cannot have gaps");
+        ensure!(
+            data.is_contiguous(),
+            "the data of a reduction cannot have gaps, unless it is given as an array"
+        );
         self.check().and(comm.check_rank("root", root.unwrap_or(0))).and(comm.device().check_owns(data))
     }
 
@@ -136,7 +139,7 @@ impl Combine {
     }
 
     /// Reduces in place, on `root` or else on all ranks, and blocks.
-    fn reduce(self, comm: &Comm, root: Option<usize>, data: Region<'_>) -> Result<()> {
+    pub(super) fn reduce(self, comm: &Comm, root: Option<usize>, data: Region<'_>) -> Result<()> {
         let is_sound = self.check_in_place(comm, root, data).is_ok();
         let signature = Signature::Reduce { fold: self.fold, unit: self.size, root };
         let shortcut = |shm: &ShmCollectives, key| match is_sound {
@@ -144,6 +147,12 @@ impl Combine {
             false => shm.decline(comm.engine(), key),
         };
         call_blocking(comm, "reduce", shortcut, |key| self.reduce_generally(comm, key, root, data))
+    }
+
+    /// Joins a blocking reduction only to make it fail on all ranks. Whichever way they take, it starts with a vote.
+    pub(super) fn refuse(comm: &Comm, failure: Error) -> Result<()> {
+        let vote = |key| crate::progress::block_on(comm.confirm(key, "reduce", Err(failure)));
+        call_blocking(comm, "reduce", |shm, key| shm.decline(comm.engine(), key), vote)
     }
 
     #[inline(never)]

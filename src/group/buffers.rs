@@ -1,9 +1,11 @@
 //! The memory that a prepared group holds for the program.
 
+use ndarray::{Array, ArrayViewMut, Dimension};
+
 use super::chained::Chained;
 use crate::device::{DeviceBuffer, HostBuffer, Stream, ViewMut};
 use crate::element::Element;
-use crate::error::Result;
+use crate::error::{Result, error};
 
 mod sealed {
     /// If `Views` were in `Buffers`, the compiler would ask it for `Self: 'v`. A closure that takes views of any
@@ -19,6 +21,9 @@ use sealed::Viewed;
 /// What [`PreparedGroup::over`](super::PreparedGroup::over) can hold: a `Vec`, [`DeviceBuffer`], [`HostBuffer`], mutable
 /// slice or [`ViewMut`], or an array or a tuple of up to four of such. Its `Views` are the same with a [`ViewMut`] in place of each
 /// buffer.
+///
+/// An ndarray `Array` or `ArrayViewMut` is a buffer too, and is lent as an `ArrayViewMut`. In a [`Chain`](super::Chain)
+/// it is its elements in the order of their addresses, and must have no gaps.
 pub trait Buffers: Viewed {
     /// The elements stay where they are when `self` moves.
     #[doc(hidden)]
@@ -58,6 +63,29 @@ one_buffer!(
     &mut [T]: slice => (&mut **slice).into(),
     ViewMut<'_, T>: view => view.reborrow()
 );
+
+macro_rules! one_array {
+    ($($Array:ty),*) => {$(
+        impl<T: Element, D: Dimension> Viewed for $Array {
+            type Views<'v> = ArrayViewMut<'v, T, D>;
+            type Chained<'c> = Chained<'c, T>;
+        }
+
+        impl<T: Element, D: Dimension> Buffers for $Array {
+            fn views(&mut self) -> ArrayViewMut<'_, T, D> {
+                self.view_mut()
+            }
+
+            unsafe fn chained<'c>(&mut self, stream: &Stream) -> Result<Chained<'c, T>> {
+                let elements = self.as_slice_memory_order_mut();
+                let elements = elements.ok_or_else(|| error!(Invalid, "an array in a chain cannot have gaps"))?;
+                unsafe { Chained::new(stream, elements.into()) }
+            }
+        }
+    )*};
+}
+
+one_array!(Array<T, D>, ArrayViewMut<'_, T, D>);
 
 impl<B: Buffers, const N: usize> Viewed for [B; N] {
     type Views<'v> = [B::Views<'v>; N];

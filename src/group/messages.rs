@@ -5,11 +5,12 @@ use std::rc::Rc;
 use super::Group;
 use super::operation::{Special, Transfers, Work};
 use super::pending::Pending;
+use crate::collective::Packed;
 use crate::comm::Comm;
 use crate::device::{Allocation, Device, Readable, View, ViewMut, Writable, hold, hold_mut};
 use crate::element::Element;
 use crate::error::{Error, Result, ensure};
-use crate::memory::{Copies, Region, Space};
+use crate::memory::{Copies, Region, Space, Strided};
 use crate::transport::{Direction, Tag, Transfer};
 
 /// The transfer of a send or receive, if its arguments are right.
@@ -40,7 +41,7 @@ fn vectored<'a, T>(
     let parts = Vec::from_iter(regions.filter(|region| !region.is_empty()));
     let special = transfer::<T>(comm, direction, peer, tag, Region::of(&[])).and_then(|transfer| {
         parts.iter().try_for_each(|&part| comm.device().check_owns(part))?;
-        Ok(Special { comm: comm.clone(), transfer, parts, on_matched: None })
+        Ok(Special { comm: comm.clone(), transfer, parts, array: None, on_matched: None })
     });
     special.map_or_else(refused(comm, peer), |special| Work::Special(special.into()))
 }
@@ -59,6 +60,28 @@ impl<'a> Group<'a> {
         self.latest_comm = Some(shared.clone());
         let work = transfer.map_or_else(refused(comm, peer), |transfer| Work::Message(shared, transfer));
         self.record(Pending::holding(kept), None, work)
+    }
+
+    pub(super) fn record_strided<T>(
+        &mut self,
+        comm: &Comm,
+        direction: Direction,
+        peer: usize,
+        tag: u32,
+        array: Strided<'a>,
+    ) -> Pending<()> {
+        if let Some(region) = array.region() {
+            return self.record_message(comm, peer, (), transfer::<T>(comm, direction, peer, tag, region));
+        }
+        let special = transfer::<T>(comm, direction, peer, tag, array.home).map(|transfer| Special {
+            comm: comm.clone(),
+            transfer,
+            parts: Vec::new(),
+            array: Some(array),
+            on_matched: None,
+        });
+        let work = special.map_or_else(refused(comm, peer), |special| Work::Special(special.into()));
+        self.record(Pending::holding(()), None, work)
     }
 
     /// Records a send to `peer`. It matches the oldest receive from this rank with the same tag,
@@ -109,6 +132,7 @@ impl<'a> Group<'a> {
                 comm: comm.clone(),
                 transfer: Transfer { accepts_shorter: true, ..transfer },
                 parts: vec![region],
+                array: None,
                 on_matched: Some(Box::new(set_count)),
             })
         });
@@ -147,7 +171,15 @@ impl<'a> Group<'a> {
 impl<'a> Special<'a> {
     /// Its transfer in a group that runs once. Several parts go through one buffer, in the same kind of memory.
     pub(super) fn into_transfers(self) -> Result<Transfers<'a>> {
-        let Self { comm, transfer, parts, on_matched } = self;
+        let Self { comm, transfer, parts, array, on_matched } = self;
+        if let Some(array) = array {
+            let packed = Packed::new(comm.device(), &[array])?;
+            let is_send = transfer.direction == Direction::Send;
+            packed.run(if is_send { packed.packing() } else { Vec::new() })?;
+            let transfers = Transfers::new(&comm, Transfer { region: packed.region, ..transfer }, None)?;
+            let after = move |_| packed.run(if is_send { Vec::new() } else { packed.unpacking() });
+            return Ok(Transfers { after: Some(Box::new(after)), ..transfers });
+        }
         if parts.len() <= 1 {
             let region = parts.first().copied().unwrap_or(transfer.region);
             let after = move |len| {

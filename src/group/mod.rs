@@ -1,5 +1,6 @@
 //! Groups: operations are recorded, and then run together.
 
+mod arrays;
 mod buffers;
 mod callback;
 mod chain;

@@ -8,7 +8,7 @@ use super::pending::Ticket;
 use crate::collective::Call;
 use crate::comm::{CancelBarrier, Comm};
 use crate::error::{Error, Result};
-use crate::memory::Region;
+use crate::memory::{Region, Strided};
 use crate::transport::Transfer;
 
 /// A recorded operation. The fields are ordered so that the work drops before the ticket, which may own its memory.
@@ -60,6 +60,8 @@ pub(super) struct Special<'a> {
     /// Its region is not used.
     pub(super) transfer: Transfer<'a>,
     pub(super) parts: Vec<Region<'a>>,
+    /// Its data, in place of `parts`, if that has to be packed.
+    pub(super) array: Option<Strided<'a>>,
     /// Is told the bytes that it has moved.
     pub(super) on_matched: Option<Box<dyn FnOnce(usize) + 'a>>,
 }

@@ -108,9 +108,18 @@ impl Axis {
         self.with_cyclic(Cyclic { block, skipped, lead: len.saturating_sub(block) })
     }
 
+    pub fn is_cyclic(&self) -> bool {
+        matches!(self.distribution, Distribution::Cyclic(_))
+    }
+
+    /// The distance after which the owners repeat, unless it is [in order](Self::is_in_order).
+    pub fn period(&self) -> Option<usize> {
+        (!self.is_in_order()).then(|| self.as_cyclic().block * self.procs)
+    }
+
     fn as_cyclic(&self) -> Cyclic {
         let Distribution::Cyclic(cyclic) = self.distribution else {
-            unreachable!("users have only cyclic axes")
+            unreachable!("the caller has checked that it is cyclic")
         };
         cyclic
     }

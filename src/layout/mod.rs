@@ -1,10 +1,12 @@
-//! Process grids and the index arithmetic of distributed matrices. Nothing here calls MPI or a device.
+//! Process grids and the index arithmetic of distributed matrices and arrays. Nothing here calls MPI or a device.
 
 mod axis;
 mod cube;
+mod decomposition;
 mod grid;
 mod index;
 mod matrix_axis;
+mod overlap;
 mod roles;
 
 use std::fmt;
@@ -12,10 +14,13 @@ use std::sync::Arc;
 
 pub(crate) use axis::{Axis, Overlap};
 pub(crate) use cube::Cube;
+pub use decomposition::Decomposition;
+pub(crate) use decomposition::{check_permutation, position_in, slab_grid};
 pub use grid::Grid;
 pub(crate) use index::{GlobalIndex, GlobalRange, LocalIndex, LocalRange};
 pub(crate) use matrix_axis::MatrixAxis;
 use matrix_axis::MatrixAxis::{Cols, Rows};
+pub(crate) use overlap::{Series, Starts, Wanted};
 pub(crate) use roles::{Mnk, Role, Side};
 
 use crate::element::Op;
@@ -115,6 +120,7 @@ impl Layout {
     /// ScaLAPACK's `RSRC` and `CSRC`.
     pub fn starting_at(self, first: [usize; 2]) -> Result<Self> {
         let [rows, cols] = self.arrangement().procs;
+        self.check_cyclic()?;
         ensure!(first[0] < rows && first[1] < cols, "a {rows}x{cols} grid has no process {first:?}");
         Ok(Self { axes: MatrixAxis::BOTH.map(|dim| self.axes[dim].rotated(first[dim])), ..self })
     }
@@ -122,7 +128,13 @@ impl Layout {
     /// The same layout, but with a first block of `shape` rows and columns. These are the `IMB` and `INB` of PBLAS.
     pub fn first_block(self, shape: [usize; 2]) -> Result<Self> {
         ensure!(!shape.contains(&0), "a block of {}x{} is empty", shape[0], shape[1]);
+        self.check_cyclic()?;
         Ok(Self { axes: MatrixAxis::BOTH.map(|dim| self.axes[dim].with_first(shape[dim])), ..self })
+    }
+
+    fn check_cyclic(&self) -> Result<()> {
+        ensure!(self.axes.iter().all(Axis::is_cyclic), "the layout {self} is not block-cyclic");
+        Ok(())
     }
 
     /// A matrix of `width` columns whose rows are distributed as `rows`. Each row is whole on one rank.

@@ -1,6 +1,7 @@
 //! The library under a real `mpirun`. One binary, so that it can be carried to a compute node.
 
 mod all_to_allv;
+mod arrays;
 mod check;
 mod closing;
 mod collectives;
@@ -25,6 +26,7 @@ mod large;
 mod matrix;
 mod model;
 mod nccl;
+mod nd_data;
 mod own_memory;
 mod own_operands;
 mod plans;

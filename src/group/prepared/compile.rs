@@ -28,8 +28,11 @@ pub(super) fn compile(operations: Vec<Operation<'_>>, recorded: Result<()>) -> R
                 fusing.add_message(&comm, UserMessage { message: transfer.into(), on_matched: None })
             }
             Work::Special(special) => {
-                let Special { comm, transfer, parts, on_matched } = *special;
-                fusing.add_message(&comm, UserMessage { message: Message::new(transfer, parts), on_matched });
+                let Special { comm, transfer, parts, array, on_matched } = *special;
+                match array {
+                    Some(array) => fusing.add_strided(&comm, transfer, array),
+                    None => fusing.add_message(&comm, UserMessage { message: Message::new(transfer, parts), on_matched }),
+                }
             }
             Work::Collective(collective) => {
                 let (barrier, call) = *collective;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::device::{Allocation, BoundKernel, Folding};
 use crate::element::Fold;
-use crate::memory::{Copies, Region};
+use crate::memory::{Copies, Nest, Region};
 use crate::transport::carriers::Keep;
 use crate::transport::persistent::{Message, QueuedPhase};
 
@@ -14,6 +14,8 @@ pub(crate) enum Action<'a> {
     /// Copies that do not depend on each other, between any kinds of memory.
     Copy(Copies<'a>),
     Fold(Vec<Folding<'a>>, Fold),
+    /// Strided copies in host memory.
+    HostNests(Vec<Nest>),
     Kernel(BoundKernel),
     Lend(Vec<usize>),
     /// Waits for these ranks to lend.

@@ -102,6 +102,10 @@ impl<'p> Lowering<'p> {
         match action {
             Action::Copy(copies) => self.copy(copies),
             Action::Fold(batch, fold) => self.fold(batch, *fold),
+            Action::HostNests(nests) => {
+                self.start_task(Task { nests: nests.clone(), ..Task::default() }, Copies::default())?;
+                self.finish_task()
+            }
             Action::Kernel(kernel) => self.launch(kernel.clone()),
             Action::Lend(ranks) => self.tell(ranks, LENT),
             Action::Borrow(ranks) => self.wait_for(ranks, LENT),

@@ -11,7 +11,7 @@ use super::flags::{ANSWER, Flags, REQUEST};
 use crate::device::{Device, Folding, fold_on_host};
 use crate::element::Fold;
 use crate::error::{Result, error};
-use crate::memory::{Copies, Region};
+use crate::memory::{Copies, Nest, Region};
 use crate::progress::Pace;
 use crate::transport::carriers::{Library, MpiComm, Request};
 use crate::transport::transfer::Direction;
@@ -31,6 +31,7 @@ pub(super) struct Parcel {
 #[derive(Default)]
 pub(super) struct Task {
     pub before: Copies<'static>,
+    pub nests: Vec<Nest>,
     pub sums: Option<(Vec<Folding<'static>>, Fold)>,
     pub parcels: Vec<Parcel>,
     pub counted: Option<CountedExchange<'static>>,
@@ -110,9 +111,10 @@ impl Relay {
 
     fn start(&mut self, index: usize) -> Result<()> {
         let Self { tasks, requests, port, .. } = self;
-        let Task { before, sums, parcels, counted, .. } = &tasks[index];
+        let Task { before, nests, sums, parcels, counted, .. } = &tasks[index];
         port.device.iter().try_for_each(Device::bind)?;
         unsafe { before.replay_on_host() };
+        nests.iter().for_each(|nest| unsafe { nest.run_on_host() });
         if let Some((batch, fold)) = sums {
             batch.iter().for_each(|sum| unsafe { fold_on_host(sum.to, &sum.terms, *fold) });
         }
