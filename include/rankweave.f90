@@ -9,6 +9,8 @@
 ! - As a real, complex or integer scalar, array or array section. The type and the counts of whole arrays are then left
 !   out. A group uses the array where it lies, so that must be a target or a pointer.
 !
+! So must the piece of a distributed array. Its first index is axis 0, so a(i, j, k) is h5py's [i-1, j-1, k-1].
+!
 ! scripts/generate_fortran.py writes this file. Change rankweave.h or apps/capi/module.f90.in instead.
 module rankweave
   use, intrinsic :: iso_c_binding
@@ -968,6 +970,366 @@ module rankweave
   end interface
 
   interface
+    integer(c_int) function rankweave_even_part(length, parts, part, start, count) bind(c)
+      import
+      integer(c_int64_t), value :: length
+      integer(c_int), value :: parts
+      integer(c_int), value :: part
+      integer(c_int64_t), intent(out), target :: start
+      integer(c_int64_t), intent(out), target :: count
+    end function
+  end interface
+
+  interface rankweave_array_create
+    integer(c_int) function rankweave_array_create(context, type, piece, grid, ghosts, array) bind(c)
+      import
+      type(c_ptr), value :: context
+      integer(c_int), value :: type
+      type(rankweave_section), intent(in) :: piece
+      integer(c_int), intent(in) :: grid(*)
+      integer(c_int64_t), intent(in), optional :: ghosts(*)
+      type(c_ptr), intent(out), target :: array
+    end function
+    module procedure array_create_f32, array_create_f64, array_create_c64, array_create_c128, array_create_i8, &
+        array_create_i16, array_create_i32, array_create_i64
+  end interface
+
+  interface
+    integer(c_int) function rankweave_array_of_matrix(context, matrix, array) bind(c)
+      import
+      type(c_ptr), value :: context
+      type(rankweave_matrix), intent(in) :: matrix
+      type(c_ptr), intent(out), target :: array
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_array_describe(array, type, dimensions, sizes, starts) bind(c)
+      import
+      type(c_ptr), value :: array
+      integer(c_int), intent(out), target :: type
+      integer(c_int), intent(out), target :: dimensions
+      integer(c_int64_t), intent(out), target, optional :: sizes(*)
+      integer(c_int64_t), intent(out), target, optional :: starts(*)
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_array_destroy(array) bind(c)
+      import
+      type(c_ptr), value :: array
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_redistribute_array(context, from, axes, to) bind(c)
+      import
+      type(c_ptr), value :: context
+      type(c_ptr), value :: from
+      integer(c_int), intent(in), optional :: axes(*)
+      type(c_ptr), value :: to
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_group_redistribute_array(group, from, axes, to) bind(c)
+      import
+      type(c_ptr), value :: group
+      type(c_ptr), value :: from
+      integer(c_int), intent(in), optional :: axes(*)
+      type(c_ptr), value :: to
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_exchange_halo(context, array, periodic) bind(c)
+      import
+      type(c_ptr), value :: context
+      type(c_ptr), value :: array
+      integer(c_int), intent(in) :: periodic(*)
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_group_exchange_halo(group, array, periodic) bind(c)
+      import
+      type(c_ptr), value :: group
+      type(c_ptr), value :: array
+      integer(c_int), intent(in) :: periodic(*)
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_gemm_arrays(context, op_a, op_b, alpha, a, b, beta, c, options, residual) bind(c, &
+        name="rankweave_gemm_arrays")
+      import
+      type(c_ptr), value :: context
+      integer(c_signed_char), value :: op_a
+      integer(c_signed_char), value :: op_b
+      type(c_ptr), value :: alpha
+      type(c_ptr), value :: a
+      type(c_ptr), value :: b
+      type(c_ptr), value :: beta
+      type(c_ptr), value :: c
+      character(kind=c_char), intent(in), optional :: options(*)
+      real(c_double), intent(out), target, optional :: residual
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_begin(context, path, file) bind(c, name="rankweave_file_begin")
+      import
+      type(c_ptr), value :: context
+      character(kind=c_char), intent(in) :: path(*)
+      type(c_ptr), intent(out), target :: file
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_with_array(file, dataset, array) bind(c, name="rankweave_file_with_array")
+      import
+      type(c_ptr), value :: file
+      character(kind=c_char), intent(in) :: dataset(*)
+      type(c_ptr), value :: array
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_with_zeros(file, dataset, type, dimensions, shape) bind(c, &
+        name="rankweave_file_with_zeros")
+      import
+      type(c_ptr), value :: file
+      character(kind=c_char), intent(in) :: dataset(*)
+      integer(c_int), value :: type
+      integer(c_int), value :: dimensions
+      integer(c_int64_t), intent(in) :: shape(*)
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_with_real(file, dataset, value) bind(c, name="rankweave_file_with_real")
+      import
+      type(c_ptr), value :: file
+      character(kind=c_char), intent(in) :: dataset(*)
+      real(c_double), value :: value
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_with_integer(file, dataset, value) bind(c, name="rankweave_file_with_integer")
+      import
+      type(c_ptr), value :: file
+      character(kind=c_char), intent(in) :: dataset(*)
+      integer(c_int64_t), value :: value
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_with_slice(file, dataset, slice, array) bind(c, name="rankweave_file_with_slice")
+      import
+      type(c_ptr), value :: file
+      character(kind=c_char), intent(in) :: dataset(*)
+      character(kind=c_char), intent(in), optional :: slice(*)
+      type(c_ptr), value :: array
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_append(file, dataset, axis, array) bind(c, name="rankweave_file_append")
+      import
+      type(c_ptr), value :: file
+      character(kind=c_char), intent(in) :: dataset(*)
+      integer(c_int), value :: axis
+      type(c_ptr), value :: array
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_stack(file, dataset, array) bind(c, name="rankweave_file_stack")
+      import
+      type(c_ptr), value :: file
+      character(kind=c_char), intent(in) :: dataset(*)
+      type(c_ptr), value :: array
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_stack_real(file, dataset, value) bind(c, name="rankweave_file_stack_real")
+      import
+      type(c_ptr), value :: file
+      character(kind=c_char), intent(in) :: dataset(*)
+      real(c_double), value :: value
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_stack_integer(file, dataset, value) bind(c, name="rankweave_file_stack_integer")
+      import
+      type(c_ptr), value :: file
+      character(kind=c_char), intent(in) :: dataset(*)
+      integer(c_int64_t), value :: value
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_file_chunks(file, dimensions, shape) bind(c)
+      import
+      type(c_ptr), value :: file
+      integer(c_int), value :: dimensions
+      integer(c_int64_t), intent(in) :: shape(*)
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_file_gzip(file, level) bind(c)
+      import
+      type(c_ptr), value :: file
+      integer(c_int), value :: level
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_text_attribute(file, object, key, value) bind(c, &
+        name="rankweave_file_text_attribute")
+      import
+      type(c_ptr), value :: file
+      character(kind=c_char), intent(in) :: object(*)
+      character(kind=c_char), intent(in) :: key(*)
+      character(kind=c_char), intent(in) :: value(*)
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_real_attribute(file, object, key, count, values) bind(c, &
+        name="rankweave_file_real_attribute")
+      import
+      type(c_ptr), value :: file
+      character(kind=c_char), intent(in) :: object(*)
+      character(kind=c_char), intent(in) :: key(*)
+      integer(c_int64_t), value :: count
+      real(c_double), intent(in) :: values(*)
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_file_integer_attribute(file, object, key, count, values) bind(c, &
+        name="rankweave_file_integer_attribute")
+      import
+      type(c_ptr), value :: file
+      character(kind=c_char), intent(in) :: object(*)
+      character(kind=c_char), intent(in) :: key(*)
+      integer(c_int64_t), value :: count
+      integer(c_int64_t), intent(in) :: values(*)
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_file_write(file) bind(c)
+      import
+      type(c_ptr), value :: file
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_file_add(file) bind(c)
+      import
+      type(c_ptr), value :: file
+    end function
+  end interface
+
+  interface
+    integer(c_int) function rankweave_file_discard(file) bind(c)
+      import
+      type(c_ptr), value :: file
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_dataset_dims(context, path, dataset, dimensions, sizes) bind(c, &
+        name="rankweave_dataset_dims")
+      import
+      type(c_ptr), value :: context
+      character(kind=c_char), intent(in) :: path(*)
+      character(kind=c_char), intent(in) :: dataset(*)
+      integer(c_int), intent(out), target :: dimensions
+      integer(c_int64_t), intent(out), target, optional :: sizes(*)
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_read_array(context, path, dataset, slice, array) bind(c, name="rankweave_read_array")
+      import
+      type(c_ptr), value :: context
+      character(kind=c_char), intent(in) :: path(*)
+      character(kind=c_char), intent(in) :: dataset(*)
+      character(kind=c_char), intent(in), optional :: slice(*)
+      type(c_ptr), value :: array
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_read_real(context, path, dataset, slice, value) bind(c, name="rankweave_read_real")
+      import
+      type(c_ptr), value :: context
+      character(kind=c_char), intent(in) :: path(*)
+      character(kind=c_char), intent(in) :: dataset(*)
+      character(kind=c_char), intent(in), optional :: slice(*)
+      real(c_double), intent(out), target :: value
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_read_integer(context, path, dataset, slice, value) bind(c, name="rankweave_read_integer")
+      import
+      type(c_ptr), value :: context
+      character(kind=c_char), intent(in) :: path(*)
+      character(kind=c_char), intent(in) :: dataset(*)
+      character(kind=c_char), intent(in), optional :: slice(*)
+      integer(c_int64_t), intent(out), target :: value
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_read_text_attribute(context, path, object, key, value) bind(c, &
+        name="rankweave_read_text_attribute")
+      import
+      type(c_ptr), value :: context
+      character(kind=c_char), intent(in) :: path(*)
+      character(kind=c_char), intent(in) :: object(*)
+      character(kind=c_char), intent(in) :: key(*)
+      type(c_ptr), intent(out) :: value
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_read_real_attribute(context, path, object, key, capacity, values, count) bind(c, &
+        name="rankweave_read_real_attribute")
+      import
+      type(c_ptr), value :: context
+      character(kind=c_char), intent(in) :: path(*)
+      character(kind=c_char), intent(in) :: object(*)
+      character(kind=c_char), intent(in) :: key(*)
+      integer(c_int64_t), value :: capacity
+      real(c_double), intent(out), target :: values(*)
+      integer(c_int64_t), intent(out), target :: count
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_read_integer_attribute(context, path, object, key, capacity, values, count) bind(c, &
+        name="rankweave_read_integer_attribute")
+      import
+      type(c_ptr), value :: context
+      character(kind=c_char), intent(in) :: path(*)
+      character(kind=c_char), intent(in) :: object(*)
+      character(kind=c_char), intent(in) :: key(*)
+      integer(c_int64_t), value :: capacity
+      integer(c_int64_t), intent(out), target :: values(*)
+      integer(c_int64_t), intent(out), target :: count
+    end function
+  end interface
+
+  interface
     integer(c_int) function c_dataset_shape(context, path, dataset, rows, cols) bind(c, name="rankweave_dataset_shape")
       import
       type(c_ptr), value :: context
@@ -1039,8 +1401,18 @@ module rankweave
       rankweave_connection_destroy, rankweave_group_send_memory, rankweave_group_recv_memory, rankweave_remote_size, &
       rankweave_remote_destroy, rankweave_group_put, rankweave_group_get, rankweave_group_signal, &
       rankweave_group_wait_signal, rankweave_local_shape, rankweave_gemm, rankweave_gemm_with, rankweave_gemm_moduli, &
-      rankweave_redistribute, rankweave_dataset_shape, rankweave_read, rankweave_run_job, rankweave_run_job_with
+      rankweave_redistribute, rankweave_even_part, rankweave_array_create, rankweave_array_of_matrix, &
+      rankweave_array_describe, rankweave_array_destroy, rankweave_redistribute_array, &
+      rankweave_group_redistribute_array, rankweave_exchange_halo, rankweave_group_exchange_halo, rankweave_gemm_arrays, &
+      rankweave_file_begin, rankweave_file_with_array, rankweave_file_with_zeros, rankweave_file_with_real, &
+      rankweave_file_with_integer, rankweave_file_with_slice, rankweave_file_append, rankweave_file_stack, &
+      rankweave_file_stack_real, rankweave_file_stack_integer, rankweave_file_chunks, rankweave_file_gzip, &
+      rankweave_file_text_attribute, rankweave_file_real_attribute, rankweave_file_integer_attribute, &
+      rankweave_file_write, rankweave_file_add, rankweave_file_discard, rankweave_dataset_dims, rankweave_read_array, &
+      rankweave_read_real, rankweave_read_integer, rankweave_read_real_attribute, rankweave_read_integer_attribute, &
+      rankweave_dataset_shape, rankweave_read, rankweave_run_job, rankweave_run_job_with
   public :: rankweave_error_message, rankweave_gemm_report, rankweave_version, rankweave_init, rankweave_write
+  public :: rankweave_read_text_attribute
 
 contains
 
@@ -1107,6 +1479,22 @@ contains
     end do
   end subroutine
 
+  ! The same section, with its dimensions in the order of Fortran's indices.
+  type(rankweave_section) function by_index(section)
+    type(rankweave_section), intent(in) :: section
+    by_index = section
+    by_index%shape(:section%dimensions) = section%shape(section%dimensions:1:-1)
+    by_index%strides(:section%dimensions) = section%strides(section%dimensions:1:-1)
+  end function
+
+  ! The type of a distributed array, or 0 if there is no such array.
+  integer(c_int) function type_of(array)
+    type(c_ptr), intent(in) :: array
+    integer(c_int) :: type, dimensions
+    type_of = 0
+    if (rankweave_array_describe(array, type, dimensions) == RANKWEAVE_OK) type_of = type
+  end function
+
   integer(c_int64_t) function elements(section)
     type(rankweave_section), intent(in) :: section
     elements = product(section%shape(:section%dimensions))
@@ -1159,6 +1547,16 @@ contains
       starts(i) = c_loc(names(1, i))
     end do
     status = c_write(context, to_c(path), int(size(matrices), c_int), starts, matrices)
+  end function
+
+  integer(c_int) function rankweave_read_text_attribute(context, path, object, key, value) result(status)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: path, object, key
+    character(:), allocatable, intent(out) :: value
+    type(c_ptr) :: start
+    status = c_read_text_attribute(context, to_c(path), to_c(object), to_c(key), start)
+    value = ""
+    if (status == RANKWEAVE_OK) value = from_c(start)
   end function
 
   integer(c_int) function rankweave_write_trace(context, path) result(outcome)
@@ -1236,6 +1634,194 @@ contains
     type(rankweave_matrix), intent(in) :: from
     type(rankweave_matrix), intent(in) :: to
     outcome = c_redistribute(context, letter(op), from, to)
+  end function
+
+  integer(c_int) function rankweave_gemm_arrays(context, op_a, op_b, alpha, a, b, beta, c, options, residual) &
+      result(outcome)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: op_a
+    character(*), intent(in) :: op_b
+    class(*), intent(in) :: alpha
+    type(c_ptr), intent(in) :: a
+    type(c_ptr), intent(in) :: b
+    class(*), intent(in) :: beta
+    type(c_ptr), intent(in) :: c
+    character(*), intent(in), optional :: options
+    real(c_double), intent(out), target, optional :: residual
+    complex(c_double_complex), target :: c_alpha
+    complex(c_double_complex), target :: c_beta
+    character(kind=c_char), allocatable :: c_options(:)
+    if (present(options)) allocate (c_options, source=to_c(options))
+    outcome = c_gemm_arrays(context, letter(op_a), letter(op_b), factor(alpha, type_of(c), c_alpha), a, b, factor(beta, &
+        type_of(c), c_beta), c, c_options, residual)
+  end function
+
+  integer(c_int) function rankweave_file_begin(context, path, file) result(outcome)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: path
+    type(c_ptr), intent(out), target :: file
+    outcome = c_file_begin(context, to_c(path), file)
+  end function
+
+  integer(c_int) function rankweave_file_with_array(file, dataset, array) result(outcome)
+    type(c_ptr), intent(in) :: file
+    character(*), intent(in) :: dataset
+    type(c_ptr), intent(in) :: array
+    outcome = c_file_with_array(file, to_c(dataset), array)
+  end function
+
+  integer(c_int) function rankweave_file_with_zeros(file, dataset, type, dimensions, shape) result(outcome)
+    type(c_ptr), intent(in) :: file
+    character(*), intent(in) :: dataset
+    integer(c_int), intent(in) :: type
+    integer(c_int), intent(in) :: dimensions
+    integer(c_int64_t), intent(in) :: shape(*)
+    outcome = c_file_with_zeros(file, to_c(dataset), type, dimensions, shape)
+  end function
+
+  integer(c_int) function rankweave_file_with_real(file, dataset, value) result(outcome)
+    type(c_ptr), intent(in) :: file
+    character(*), intent(in) :: dataset
+    real(c_double), intent(in) :: value
+    outcome = c_file_with_real(file, to_c(dataset), value)
+  end function
+
+  integer(c_int) function rankweave_file_with_integer(file, dataset, value) result(outcome)
+    type(c_ptr), intent(in) :: file
+    character(*), intent(in) :: dataset
+    integer(c_int64_t), intent(in) :: value
+    outcome = c_file_with_integer(file, to_c(dataset), value)
+  end function
+
+  integer(c_int) function rankweave_file_with_slice(file, dataset, slice, array) result(outcome)
+    type(c_ptr), intent(in) :: file
+    character(*), intent(in) :: dataset
+    character(*), intent(in), optional :: slice
+    type(c_ptr), intent(in) :: array
+    character(kind=c_char), allocatable :: c_slice(:)
+    if (present(slice)) allocate (c_slice, source=to_c(slice))
+    outcome = c_file_with_slice(file, to_c(dataset), c_slice, array)
+  end function
+
+  integer(c_int) function rankweave_file_append(file, dataset, axis, array) result(outcome)
+    type(c_ptr), intent(in) :: file
+    character(*), intent(in) :: dataset
+    integer(c_int), intent(in) :: axis
+    type(c_ptr), intent(in) :: array
+    outcome = c_file_append(file, to_c(dataset), axis, array)
+  end function
+
+  integer(c_int) function rankweave_file_stack(file, dataset, array) result(outcome)
+    type(c_ptr), intent(in) :: file
+    character(*), intent(in) :: dataset
+    type(c_ptr), intent(in) :: array
+    outcome = c_file_stack(file, to_c(dataset), array)
+  end function
+
+  integer(c_int) function rankweave_file_stack_real(file, dataset, value) result(outcome)
+    type(c_ptr), intent(in) :: file
+    character(*), intent(in) :: dataset
+    real(c_double), intent(in) :: value
+    outcome = c_file_stack_real(file, to_c(dataset), value)
+  end function
+
+  integer(c_int) function rankweave_file_stack_integer(file, dataset, value) result(outcome)
+    type(c_ptr), intent(in) :: file
+    character(*), intent(in) :: dataset
+    integer(c_int64_t), intent(in) :: value
+    outcome = c_file_stack_integer(file, to_c(dataset), value)
+  end function
+
+  integer(c_int) function rankweave_file_text_attribute(file, object, key, value) result(outcome)
+    type(c_ptr), intent(in) :: file
+    character(*), intent(in) :: object
+    character(*), intent(in) :: key
+    character(*), intent(in) :: value
+    outcome = c_file_text_attribute(file, to_c(object), to_c(key), to_c(value))
+  end function
+
+  integer(c_int) function rankweave_file_real_attribute(file, object, key, count, values) result(outcome)
+    type(c_ptr), intent(in) :: file
+    character(*), intent(in) :: object
+    character(*), intent(in) :: key
+    integer(c_int64_t), intent(in) :: count
+    real(c_double), intent(in) :: values(*)
+    outcome = c_file_real_attribute(file, to_c(object), to_c(key), count, values)
+  end function
+
+  integer(c_int) function rankweave_file_integer_attribute(file, object, key, count, values) result(outcome)
+    type(c_ptr), intent(in) :: file
+    character(*), intent(in) :: object
+    character(*), intent(in) :: key
+    integer(c_int64_t), intent(in) :: count
+    integer(c_int64_t), intent(in) :: values(*)
+    outcome = c_file_integer_attribute(file, to_c(object), to_c(key), count, values)
+  end function
+
+  integer(c_int) function rankweave_dataset_dims(context, path, dataset, dimensions, sizes) result(outcome)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: path
+    character(*), intent(in) :: dataset
+    integer(c_int), intent(out), target :: dimensions
+    integer(c_int64_t), intent(out), target, optional :: sizes(*)
+    outcome = c_dataset_dims(context, to_c(path), to_c(dataset), dimensions, sizes)
+  end function
+
+  integer(c_int) function rankweave_read_array(context, path, dataset, slice, array) result(outcome)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: path
+    character(*), intent(in) :: dataset
+    character(*), intent(in), optional :: slice
+    type(c_ptr), intent(in) :: array
+    character(kind=c_char), allocatable :: c_slice(:)
+    if (present(slice)) allocate (c_slice, source=to_c(slice))
+    outcome = c_read_array(context, to_c(path), to_c(dataset), c_slice, array)
+  end function
+
+  integer(c_int) function rankweave_read_real(context, path, dataset, slice, value) result(outcome)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: path
+    character(*), intent(in) :: dataset
+    character(*), intent(in), optional :: slice
+    real(c_double), intent(out), target :: value
+    character(kind=c_char), allocatable :: c_slice(:)
+    if (present(slice)) allocate (c_slice, source=to_c(slice))
+    outcome = c_read_real(context, to_c(path), to_c(dataset), c_slice, value)
+  end function
+
+  integer(c_int) function rankweave_read_integer(context, path, dataset, slice, value) result(outcome)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: path
+    character(*), intent(in) :: dataset
+    character(*), intent(in), optional :: slice
+    integer(c_int64_t), intent(out), target :: value
+    character(kind=c_char), allocatable :: c_slice(:)
+    if (present(slice)) allocate (c_slice, source=to_c(slice))
+    outcome = c_read_integer(context, to_c(path), to_c(dataset), c_slice, value)
+  end function
+
+  integer(c_int) function rankweave_read_real_attribute(context, path, object, key, capacity, values, count) &
+      result(outcome)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: path
+    character(*), intent(in) :: object
+    character(*), intent(in) :: key
+    integer(c_int64_t), intent(in) :: capacity
+    real(c_double), intent(out), target :: values(*)
+    integer(c_int64_t), intent(out), target :: count
+    outcome = c_read_real_attribute(context, to_c(path), to_c(object), to_c(key), capacity, values, count)
+  end function
+
+  integer(c_int) function rankweave_read_integer_attribute(context, path, object, key, capacity, values, count) &
+      result(outcome)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: path
+    character(*), intent(in) :: object
+    character(*), intent(in) :: key
+    integer(c_int64_t), intent(in) :: capacity
+    integer(c_int64_t), intent(out), target :: values(*)
+    integer(c_int64_t), intent(out), target :: count
+    outcome = c_read_integer_attribute(context, to_c(path), to_c(object), to_c(key), capacity, values, count)
   end function
 
   integer(c_int) function rankweave_dataset_shape(context, path, dataset, rows, cols) result(outcome)
@@ -1652,6 +2238,17 @@ contains
         elements(of_data))
   end function
 
+  integer(c_int) function array_create_f32(context, piece, grid, ghosts, array) result(outcome) bind(c, name="")
+    type(c_ptr), value :: context
+    real(c_float), pointer, intent(in) :: piece(..)
+    integer(c_int), intent(in) :: grid(*)
+    integer(c_int64_t), intent(in), optional :: ghosts(*)
+    type(c_ptr), intent(out), target :: array
+    type(rankweave_section), target :: of_piece
+    call describe_f32(piece, of_piece)
+    outcome = rankweave_array_create(context, RANKWEAVE_F32, by_index(of_piece), grid, ghosts, array)
+  end function
+
   subroutine describe_f64(array, section) bind(c, name="")
     real(c_double), pointer, intent(in) :: array(..)
     type(rankweave_section), intent(inout) :: section
@@ -2024,6 +2621,17 @@ contains
     call describe_f64(data, of_data)
     outcome = rankweave_group_get(group, remote, offset, RANKWEAVE_F64 + RANKWEAVE_STRIDED, c_loc(of_data), &
         elements(of_data))
+  end function
+
+  integer(c_int) function array_create_f64(context, piece, grid, ghosts, array) result(outcome) bind(c, name="")
+    type(c_ptr), value :: context
+    real(c_double), pointer, intent(in) :: piece(..)
+    integer(c_int), intent(in) :: grid(*)
+    integer(c_int64_t), intent(in), optional :: ghosts(*)
+    type(c_ptr), intent(out), target :: array
+    type(rankweave_section), target :: of_piece
+    call describe_f64(piece, of_piece)
+    outcome = rankweave_array_create(context, RANKWEAVE_F64, by_index(of_piece), grid, ghosts, array)
   end function
 
   subroutine describe_c64(array, section) bind(c, name="")
@@ -2400,6 +3008,17 @@ contains
         elements(of_data))
   end function
 
+  integer(c_int) function array_create_c64(context, piece, grid, ghosts, array) result(outcome) bind(c, name="")
+    type(c_ptr), value :: context
+    complex(c_float_complex), pointer, intent(in) :: piece(..)
+    integer(c_int), intent(in) :: grid(*)
+    integer(c_int64_t), intent(in), optional :: ghosts(*)
+    type(c_ptr), intent(out), target :: array
+    type(rankweave_section), target :: of_piece
+    call describe_c64(piece, of_piece)
+    outcome = rankweave_array_create(context, RANKWEAVE_C64, by_index(of_piece), grid, ghosts, array)
+  end function
+
   subroutine describe_c128(array, section) bind(c, name="")
     complex(c_double_complex), pointer, intent(in) :: array(..)
     type(rankweave_section), intent(inout) :: section
@@ -2774,6 +3393,17 @@ contains
         elements(of_data))
   end function
 
+  integer(c_int) function array_create_c128(context, piece, grid, ghosts, array) result(outcome) bind(c, name="")
+    type(c_ptr), value :: context
+    complex(c_double_complex), pointer, intent(in) :: piece(..)
+    integer(c_int), intent(in) :: grid(*)
+    integer(c_int64_t), intent(in), optional :: ghosts(*)
+    type(c_ptr), intent(out), target :: array
+    type(rankweave_section), target :: of_piece
+    call describe_c128(piece, of_piece)
+    outcome = rankweave_array_create(context, RANKWEAVE_C128, by_index(of_piece), grid, ghosts, array)
+  end function
+
   subroutine describe_i8(array, section) bind(c, name="")
     integer(c_int8_t), pointer, intent(in) :: array(..)
     type(rankweave_section), intent(inout) :: section
@@ -3145,6 +3775,17 @@ contains
     call describe_i8(data, of_data)
     outcome = rankweave_group_get(group, remote, offset, RANKWEAVE_I8 + RANKWEAVE_STRIDED, c_loc(of_data), &
         elements(of_data))
+  end function
+
+  integer(c_int) function array_create_i8(context, piece, grid, ghosts, array) result(outcome) bind(c, name="")
+    type(c_ptr), value :: context
+    integer(c_int8_t), pointer, intent(in) :: piece(..)
+    integer(c_int), intent(in) :: grid(*)
+    integer(c_int64_t), intent(in), optional :: ghosts(*)
+    type(c_ptr), intent(out), target :: array
+    type(rankweave_section), target :: of_piece
+    call describe_i8(piece, of_piece)
+    outcome = rankweave_array_create(context, RANKWEAVE_I8, by_index(of_piece), grid, ghosts, array)
   end function
 
   subroutine describe_i16(array, section) bind(c, name="")
@@ -3521,6 +4162,17 @@ contains
         elements(of_data))
   end function
 
+  integer(c_int) function array_create_i16(context, piece, grid, ghosts, array) result(outcome) bind(c, name="")
+    type(c_ptr), value :: context
+    integer(c_int16_t), pointer, intent(in) :: piece(..)
+    integer(c_int), intent(in) :: grid(*)
+    integer(c_int64_t), intent(in), optional :: ghosts(*)
+    type(c_ptr), intent(out), target :: array
+    type(rankweave_section), target :: of_piece
+    call describe_i16(piece, of_piece)
+    outcome = rankweave_array_create(context, RANKWEAVE_I16, by_index(of_piece), grid, ghosts, array)
+  end function
+
   subroutine describe_i32(array, section) bind(c, name="")
     integer(c_int32_t), pointer, intent(in) :: array(..)
     type(rankweave_section), intent(inout) :: section
@@ -3895,6 +4547,17 @@ contains
         elements(of_data))
   end function
 
+  integer(c_int) function array_create_i32(context, piece, grid, ghosts, array) result(outcome) bind(c, name="")
+    type(c_ptr), value :: context
+    integer(c_int32_t), pointer, intent(in) :: piece(..)
+    integer(c_int), intent(in) :: grid(*)
+    integer(c_int64_t), intent(in), optional :: ghosts(*)
+    type(c_ptr), intent(out), target :: array
+    type(rankweave_section), target :: of_piece
+    call describe_i32(piece, of_piece)
+    outcome = rankweave_array_create(context, RANKWEAVE_I32, by_index(of_piece), grid, ghosts, array)
+  end function
+
   subroutine describe_i64(array, section) bind(c, name="")
     integer(c_int64_t), pointer, intent(in) :: array(..)
     type(rankweave_section), intent(inout) :: section
@@ -4267,6 +4930,17 @@ contains
     call describe_i64(data, of_data)
     outcome = rankweave_group_get(group, remote, offset, RANKWEAVE_I64 + RANKWEAVE_STRIDED, c_loc(of_data), &
         elements(of_data))
+  end function
+
+  integer(c_int) function array_create_i64(context, piece, grid, ghosts, array) result(outcome) bind(c, name="")
+    type(c_ptr), value :: context
+    integer(c_int64_t), pointer, intent(in) :: piece(..)
+    integer(c_int), intent(in) :: grid(*)
+    integer(c_int64_t), intent(in), optional :: ghosts(*)
+    type(c_ptr), intent(out), target :: array
+    type(rankweave_section), target :: of_piece
+    call describe_i64(piece, of_piece)
+    outcome = rankweave_array_create(context, RANKWEAVE_I64, by_index(of_piece), grid, ghosts, array)
   end function
 
 end module

@@ -31,7 +31,7 @@ extern "C" {
 #define RANKWEAVE_VERIFICATION 8
 #define RANKWEAVE_INTERNAL 9
 
-/* Element types. Products and files take the first four. */
+/* Element types. Products, and files of matrices, take the first four. */
 #define RANKWEAVE_F32 1
 #define RANKWEAVE_F64 2
 #define RANKWEAVE_C64 3  /* Two floats. */
@@ -77,13 +77,15 @@ typedef struct rankweave_plan_s* rankweave_plan;
 typedef struct rankweave_trail_s* rankweave_trail;
 typedef struct rankweave_connection_s* rankweave_connection;
 typedef struct rankweave_remote_s* rankweave_remote;
+typedef struct rankweave_array_s* rankweave_array;
+typedef struct rankweave_file_s* rankweave_file;
 
 /* Elements with gaps between them, such as a column of a matrix or a face of a 3-D array. They are taken in C's order,
  * with the last index changing fastest, and stand for a plain array of as many. So counts and offsets are still in
  * elements, a `count` must be the number of them, and the other end of a transfer may have any shape.
  *
- * Sends, receives, puts, gets and blocking calls take any section. A collective call in a group takes evenly spaced
- * rows, if each rank's part is whole rows; a reduction in place in a group takes no gaps. */
+ * Sends, receives, puts, gets, reductions in place and blocking calls take any section. Another collective call in a
+ * group takes evenly spaced rows, if each rank's part is whole rows. */
 typedef struct rankweave_section {
     void* data; /* The first element. */
     int64_t dimensions;
@@ -116,8 +118,8 @@ static inline int rankweave_init(MPI_Comm comm, const char* options, rankweave_c
  * may be negative. It starts with the stream of `context`, and may outlive that. */
 int rankweave_split(rankweave_context context, int color, int key, rankweave_context* part);
 
-/* Collective. Call it before MPI_Finalize, and after its groups, connections and remotes have been destroyed. It frees
- * its buffers. */
+/* Collective. Call it before MPI_Finalize, and after its groups, connections, remotes and arrays have been
+ * destroyed. It frees its buffers. */
 int rankweave_destroy(rankweave_context context);
 
 int rankweave_rank(rankweave_context context, int* rank);
@@ -441,7 +443,109 @@ int rankweave_gemm_moduli(int* moduli);
  * blocks, grid, storage and memory, and may not overlap. */
 int rankweave_redistribute(rankweave_context context, char op, const rankweave_matrix* from, const rankweave_matrix* to);
 
-/* ---- Files and jobs. All are collective. A dataset means what h5py shows, whatever `storage` is. ---- */
+/* ---- Arrays of any number of dimensions. docs/arrays.md has the manual. ----
+ *
+ * A list has one entry for each axis, and axes count from 0. */
+
+/* Where part `part` of `parts` starts along an axis of `length`, and its length, as numpy's array_split cuts. */
+int rankweave_even_part(int64_t length, int parts, int part, int64_t* start, int64_t* count);
+
+/* Collective. Makes an array of the ranks' pieces, which stay where they are and must outlive it. `grid[i]` ranks stand
+ * along axis i, numbered as by MPI_Cart_create. A piece may have any lengths, also 0, but ranks with the same part of an
+ * axis have the same length along it. Unless `ghosts` is null, `piece` has ghosts[i] more cells at both ends of axis i. */
+int rankweave_array_create(rankweave_context context, int type, const rankweave_section* piece, const int* grid,
+                           const int64_t* ghosts, rankweave_array* array);
+
+/* Collective. The same for a block-cyclic matrix. */
+int rankweave_array_of_matrix(rankweave_context context, const rankweave_matrix* matrix, rankweave_array* array);
+
+/* `sizes` are those of the whole array, and `starts` say where this rank's piece starts in it. Either may be null. */
+int rankweave_array_describe(rankweave_array array, int* type, int* dimensions, int64_t* sizes, int64_t* starts);
+
+/* A group that has recorded the array goes on using its memory. */
+int rankweave_array_destroy(rankweave_array array);
+
+/* Collective. to = numpy's transpose(from, axes), or to = from if `axes` is null. The two are of one type, and may share
+ * memory. Ghost cells are neither read nor written. */
+int rankweave_redistribute_array(rankweave_context context, rankweave_array from, const int* axes, rankweave_array to);
+int rankweave_group_redistribute_array(rankweave_group group, rankweave_array from, const int* axes, rankweave_array to);
+
+/* Collective. Fills the ghost cells, edges and corners included. Beyond the ends of axis i they wrap around, or stay as
+ * they are if periodic[i] is 0. */
+int rankweave_exchange_halo(rankweave_context context, rankweave_array array, const int* periodic);
+int rankweave_group_exchange_halo(rankweave_group group, rankweave_array array, const int* periodic);
+
+/* Collective. As rankweave_gemm_with, for arrays of two dimensions. In each array the rows of all pieces must be
+ * contiguous, or else the columns. */
+int rankweave_gemm_arrays(rankweave_context context, char op_a, char op_b, const void* alpha, rankweave_array a,
+                          rankweave_array b, const void* beta, rankweave_array c, const char* options, double* residual);
+
+/* ---- Writing arrays to files ----
+ *
+ * Every rank begins a file, lists the same contents, and ends it. Only the end is collective, and it reads the arrays. If
+ * a call in between is refused on one rank, the end fails on all. A scalar or an attribute has the value of rank 0. A
+ * slice is numpy's, such as "3, :, 10:20". */
+
+int rankweave_file_begin(rankweave_context context, const char* path, rankweave_file* file);
+
+/* These list new datasets. An array is written without its ghost cells. */
+int rankweave_file_with_array(rankweave_file file, const char* dataset, rankweave_array array);
+int rankweave_file_with_zeros(rankweave_file file, const char* dataset, int type, int dimensions, const int64_t* shape);
+int rankweave_file_with_real(rankweave_file file, const char* dataset, double value);
+int rankweave_file_with_integer(rankweave_file file, const char* dataset, int64_t value);
+
+/* dataset[slice] = array. Unless the dataset is compressed, it is overwritten in place. */
+int rankweave_file_with_slice(rankweave_file file, const char* dataset, const char* slice, rankweave_array array);
+
+/* These extend a dataset, which the first of them creates. `append` is numpy's concatenate along `axis`. `stack` adds an
+ * entry to a time series, which has one more axis in front. */
+int rankweave_file_append(rankweave_file file, const char* dataset, int axis, rankweave_array array);
+int rankweave_file_stack(rankweave_file file, const char* dataset, rankweave_array array);
+int rankweave_file_stack_real(rankweave_file file, const char* dataset, double value);
+int rankweave_file_stack_integer(rankweave_file file, const char* dataset, int64_t value);
+
+/* These say how the dataset that was listed last is stored, if it is new. `level` is from 0 to 9. */
+int rankweave_file_chunks(rankweave_file file, int dimensions, const int64_t* shape);
+int rankweave_file_gzip(rankweave_file file, int level);
+
+/* These set or replace an attribute of a dataset or group, or of "/". A `count` of 1 makes a scalar. */
+int rankweave_file_text_attribute(rankweave_file file, const char* object, const char* key, const char* value);
+int rankweave_file_real_attribute(rankweave_file file, const char* object, const char* key, int64_t count, const double* values);
+int rankweave_file_integer_attribute(rankweave_file file, const char* object, const char* key, int64_t count,
+                                     const int64_t* values);
+
+/* These end it, and destroy the handle also if they fail. `write` makes a new file, as rankweave_write does. `add` adds to
+ * any HDF5 file or makes one, and after an error or a kill what the file held is still there. `discard` does nothing
+ * else, and is not collective. */
+int rankweave_file_write(rankweave_file file);
+int rankweave_file_add(rankweave_file file);
+int rankweave_file_discard(rankweave_file file);
+
+/* ---- Reading arrays from files. All are collective, and `slice` may be null. ---- */
+
+/* Unless it is null, `sizes` has room for RANKWEAVE_MAX_DIMENSIONS. */
+int rankweave_dataset_dims(rankweave_context context, const char* path, const char* dataset, int* dimensions, int64_t* sizes);
+
+/* array = dataset[slice]. Numbers are converted, but not from complex to real or from real to integer, and an integer
+ * must fit. */
+int rankweave_read_array(rankweave_context context, const char* path, const char* dataset, const char* slice,
+                         rankweave_array array);
+
+/* The one element of dataset[slice]. */
+int rankweave_read_real(rankweave_context context, const char* path, const char* dataset, const char* slice, double* value);
+int rankweave_read_integer(rankweave_context context, const char* path, const char* dataset, const char* slice, int64_t* value);
+
+/* The text lasts until this thread's next call of this. */
+int rankweave_read_text_attribute(rankweave_context context, const char* path, const char* object, const char* key,
+                                  const char** value);
+
+/* `count` is set also if it is more than `capacity`, which is refused. */
+int rankweave_read_real_attribute(rankweave_context context, const char* path, const char* object, const char* key,
+                                  int64_t capacity, double* values, int64_t* count);
+int rankweave_read_integer_attribute(rankweave_context context, const char* path, const char* object, const char* key,
+                                     int64_t capacity, int64_t* values, int64_t* count);
+
+/* ---- Files of matrices, and jobs. All are collective. A dataset means what h5py shows, whatever `storage` is. ---- */
 
 int rankweave_dataset_shape(rankweave_context context, const char* path, const char* dataset, int64_t* rows, int64_t* cols);
 

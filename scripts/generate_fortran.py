@@ -26,15 +26,16 @@ NOTICE = (
 )
 
 # Functions whose wrappers are in the template.
-WRAPPED_BY_HAND = {"error_message", "gemm_report", "version", "init_fortran", "write"}
+WRAPPED_BY_HAND = {"error_message", "gemm_report", "version", "init_fortran", "write", "read_text_attribute"}
 # Pointers that may be null.
 OPTIONAL = {"send_offsets", "recv_offsets", "options", "output", "message", "residual", "trail"}
+OPTIONAL |= {"ghosts", "axes", "slice", "sizes", "starts"}
 # Pointers to several values, besides those to constant numbers.
-LISTS = {"recv_counts", "recv_rows", "matrices"}
+LISTS = {"recv_counts", "recv_rows", "matrices", "sizes", "starts", "values"}
 # The scalars of a product, which may be of any numeric type.
 FACTORS = {"alpha", "beta"}
-# Pointers to elements of the call's `type`.
-DATA = {"data", "send", "recv"}
+# Pointers to elements of the call's `type`, or to a section of them.
+DATA = {"data", "send", "recv", "piece"}
 # Functions whose pointers are all to device memory, and so are never Fortran's arrays.
 ON_DEVICE = {"group_all_to_allv_counted", "group_dispatch", "group_combine"}
 # Fields that do not start as 0.
@@ -117,6 +118,8 @@ class Header:
             return f"character(kind=c_char), intent(in){optional} :: {name}(*)"
         if c_type == "const char* const*":
             return f"type(c_ptr), intent(in) :: {name}(*)"
+        if c_type == "const char**":
+            return f"type(c_ptr), intent(out) :: {name}"
         is_input = c_type.startswith("const ")
         target = c_type.removeprefix("const ").removesuffix("*")
         fortran_type = self.value_type(target)
@@ -181,7 +184,8 @@ def wrapper(header: Header, function: Function) -> list[str]:
         elif name in FACTORS:
             dummies.append(f"class(*), intent(in) :: {name}")
             variables.append(f"complex(c_double_complex), target :: c_{name}")
-            actuals.append(f"factor({name}, c%type, c_{name})")
+            c_type = "type_of(c)" if Argument("rankweave_array", "c") in function.arguments else "c%type"
+            actuals.append(f"factor({name}, {c_type}, c_{name})")
         else:
             dummies.append(header.declare(argument).replace(", value ::", ", intent(in) ::"))
             actuals.append(name)
@@ -195,8 +199,9 @@ def wrapper(header: Header, function: Function) -> list[str]:
 def array_form(header: Header, function: Function, element: str) -> list[str]:
     """The function with arrays of one type for its data."""
     data = function.data()
+    is_piece = data[0].name == "piece"
     implied = {
-        "type": f"RANKWEAVE_{element.upper()} + RANKWEAVE_STRIDED",
+        "type": f"RANKWEAVE_{element.upper()}" + ("" if is_piece else " + RANKWEAVE_STRIDED"),
         "count": f"elements(of_{data[0].name})",
         "send_count": "elements(of_send)",
         "recv_count": "elements(of_recv)",
@@ -208,14 +213,15 @@ def array_form(header: Header, function: Function, element: str) -> list[str]:
     for argument in kept:
         if argument not in data:
             dummies.append(header.declare(argument).replace("destinations(*)", "destinations(:)"))
-        elif function.name.startswith("group_"):
+        elif is_piece or function.name.startswith("group_"):
             # Only a target can be passed as a pointer, so the compiler refuses whatever it would have to copy.
             dummies.append(f"{ELEMENTS[element]}, pointer, intent(in) :: {argument.name}(..)")
         else:
             intent = "in" if argument.c_type.startswith("const ") else "inout"
             dummies.append(f"{ELEMENTS[element]}, target, intent({intent}) :: {argument.name}(..)")
+    passed = "by_index" if is_piece else "c_loc"
     actuals = [
-        f"c_loc(of_{argument.name})" if argument in data else implied.get(argument.name, argument.name)
+        f"{passed}(of_{argument.name})" if argument in data else implied.get(argument.name, argument.name)
         for argument in function.arguments
     ]
     # Without bind(c), gfortran 12 passes the wrong address for a component of an array, such as particles(:)%x.

@@ -61,7 +61,7 @@ pub use group::{
     Buffers, Chain, Chained, ChainedGroup, Connection, CpuAccess, Custom, Flight, Graph, Group, Pending,
     PreparedGroup, Registration, RemoteMemory, Status, Weighted, thread_group,
 };
-pub use io::Hdf5;
+pub use io::{Attribute, Hdf5};
 pub use job::{Forecast, Job, Overrides, Run, StepForecast, StepReport};
 pub use layout::{Decomposition, Grid, Layout};
 pub use linalg::{

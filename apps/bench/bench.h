@@ -80,11 +80,13 @@ void report(const char* name, const Method* ours, const Method* baselines, int c
 
 void cpu_all_reduce_cases(rankweave_context context);
 void cpu_exchange_cases(rankweave_context context);
+void cpu_transpose_cases(rankweave_context context);
 
 void gpu_all_to_allv_cases(rankweave_context context);
 void gpu_all_reduce_cases(rankweave_context context);
 void gpu_gemm_cases(rankweave_context context);
 void gpu_stream_cases(rankweave_context context);
 void gpu_expert_cases(rankweave_context context);
+void gpu_transpose_cases(rankweave_context context);
 
 #endif

@@ -19,6 +19,7 @@ static void run_cpu_cases(void) {
     const rankweave_context context = open_context("cpu");
     cpu_all_reduce_cases(context);
     cpu_exchange_cases(context);
+    cpu_transpose_cases(context);
     CHECK(rankweave_destroy(context));
 }
 
@@ -29,6 +30,7 @@ static void run_gpu_cases(void) {
     gpu_gemm_cases(context);
     gpu_stream_cases(context);
     gpu_expert_cases(context);
+    gpu_transpose_cases(context);
     /* These come last. A CUDA-aware MPI keeps its mappings of their buffers, which can get in the way of Rankweave's. */
     gpu_all_to_allv_cases(context);
     CHECK(rankweave_destroy(context));

@@ -7,7 +7,7 @@ use crate::collective::{SendRecv, Share, Shuffle};
 use crate::comm::{Agreement, Comm};
 use crate::error::{Result, ensure};
 use crate::layout::{Decomposition, Series, Starts, Wanted};
-use crate::memory::{Dim, Strided};
+use crate::memory::{Dim, Region, Strided};
 use crate::progress;
 
 /// The most axes whose order fits a vote, at four bits each. More travel in row-major order.
@@ -111,6 +111,13 @@ impl<'a> Piece<'a> {
         let least = progress::block_on(comm.vote(comm.next_key(), &call, agreement))?.least;
         let order = proposed_order(least, ghosts.len());
         Ok(Self { comm: comm.clone(), cut: cut.clone(), memory, ghosts: ghosts.into(), order })
+    }
+
+    /// An array of one element, which is rank 0's `element`.
+    pub fn on_first(comm: &Comm, element: Region<'a>) -> Result<Self> {
+        let cut = Decomposition::along(&[1], 0, comm.size())?;
+        let memory = Strided::dense(element, &cut.piece_shape(comm.rank()), element.len());
+        Ok(Self { comm: comm.clone(), cut, memory, ghosts: vec![0], order: vec![0] })
     }
 
     /// The same piece, with axis `axes[i]` as axis `i`.

@@ -1,5 +1,6 @@
 //! The elements of an array in memory, and conversions between them. Pure.
 
+use std::any::TypeId;
 use std::cmp::Ordering;
 use std::fmt;
 
@@ -8,7 +9,7 @@ use num_complex::{Complex32, Complex64};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::element::{ElementType, Scalar, ScalarType};
+use crate::element::{Element, ElementType, Scalar, ScalarType};
 use crate::error::{Result, error};
 
 /// What each element of an array is.
@@ -20,6 +21,18 @@ pub(crate) enum Cell {
 }
 
 impl Cell {
+    /// A number if HDF5 has a type for `T`.
+    pub(super) fn of<T: Element>() -> Self {
+        use ElementType::*;
+        macro_rules! table {
+            ($($type:ty: $number:ident),*) => { [$((TypeId::of::<$type>(), $number)),*] };
+        }
+        let integers = table!(i8: I8, u8: U8, i16: I16, u16: U16, i32: I32, u32: U32, i64: I64, u64: U64, isize: I64, usize: U64);
+        let others = table!(f16: F16, f32: F32, f64: F64, Complex32: C64, Complex64: C128);
+        let found = integers.into_iter().chain(others).find(|&(id, _)| id == TypeId::of::<T>());
+        found.map_or(Self::Opaque(size_of::<T>()), |(_, number)| Self::Number(number))
+    }
+
     pub fn size(self) -> usize {
         match self {
             Self::Number(number) => number.size(),
@@ -153,6 +166,40 @@ pub(super) fn convert((number, from): (ElementType, &[u8]), (target, to): (Eleme
         ElementType::C64 => each::<Complex32, T>(from, to, Scalar::widen),
         ElementType::C128 => each::<Complex64, T>(from, to, Scalar::widen),
     });
+}
+
+/// As [`convert`], between integer types. It fails at a value that does not fit. `name` is what has the numbers.
+pub(super) fn convert_integers(
+    name: &str,
+    (number, from): (ElementType, &[u8]),
+    (target, to): (ElementType, &mut [u8]),
+) -> Result<()> {
+    macro_rules! with_integer {
+        ($number:expr, $T:ident => $body:expr) => {
+            with_integer!($number, $T => $body, I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64)
+        };
+        ($number:expr, $T:ident => $body:expr, $($name:ident $type:ty),*) => {
+            match $number {
+                $(ElementType::$name => {
+                    type $T = $type;
+                    $body
+                })*
+                other => unreachable!("{other} is no integer"),
+            }
+        };
+    }
+    fn each<S: bytemuck::Pod + Into<i128>, T: bytemuck::Pod + TryFrom<i128>>(
+        from: &[u8],
+        to: &mut [u8],
+    ) -> Result<(), i128> {
+        let mut pairs =
+            bytemuck::cast_slice_mut::<u8, T>(to).iter_mut().zip(bytemuck::cast_slice::<u8, S>(from));
+        pairs.try_for_each(|(to, &from)| {
+            T::try_from(from.into()).map(|value| *to = value).map_err(|_| from.into())
+        })
+    }
+    with_integer!(number, S => with_integer!(target, T => each::<S, T>(from, to)))
+        .map_err(|value| error!(Invalid, "{name} holds {value}, which is no {target}"))
 }
 
 /// Fills `to`, which has `rows` rows of `cols` elements, with the transpose of `from`.

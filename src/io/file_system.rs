@@ -3,6 +3,9 @@
 use std::fs::File;
 
 use super::raw;
+use crate::comm::{Agreement, Comm};
+use crate::error::Result;
+use crate::progress;
 
 // The types that statfs(2) gives.
 const AFS: u32 = 0x5346_414f;
@@ -29,6 +32,18 @@ pub(super) fn is_local(file: &File) -> bool {
 ///
 /// NFS does not: a client sends a cached page back whole when part of it is written, and with it old bytes over another
 /// node's new ones. The others named here do not promise it either.
-pub(super) fn is_coherent(file: &File) -> bool {
+fn is_coherent(file: &File) -> bool {
     !matches!(raw::file_system_type(file), Ok(AFS | CIFS | FUSE | KERNEL_AFS | NFS | PLAN_9 | SMB2) | Err(_))
+}
+
+/// Whether only rank 0 may write a file, because the ranks are on several nodes whose caches of it are not coherent.
+///
+/// Every rank must call it, with the file or with why it cannot open that. All have a say, since an NFS server sees its
+/// own disk where the other nodes see NFS.
+pub(super) fn needs_one_writer(comm: &Comm, file: Result<&File>) -> Result<bool> {
+    let agreement = file.map(|file| Agreement { least: is_coherent(file).into(), ..Agreement::default() });
+    let is_coherent =
+        progress::block_on(comm.vote(comm.next_key(), "find the output", agreement))?.least == 1;
+    let nodes = comm.nodes();
+    Ok(!is_coherent && nodes.iter().any(|&node| node != nodes[0]))
 }

@@ -23,12 +23,11 @@ use super::skeleton::{
 use super::slot::{Slot, Written};
 use super::transfer::Target;
 use crate::array::{OwnedTile, Tile};
-use crate::comm::{Agreement, Comm};
+use crate::comm::Comm;
 use crate::device::Staging;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::MatrixAxis::{Cols, Rows};
 use crate::layout::{LocalIndex, LocalRange};
-use crate::progress;
 
 /// An output file that is being written. Dropping it before [`finish`](Self::finish) removes the draft, unless it has
 /// been told to [`keep`](Self::keep) that.
@@ -106,14 +105,9 @@ impl Output {
             }
             Ok(extents)
         })?;
-        // Every rank has a say, since an NFS server sees its own disk where the other nodes see NFS.
-        let agreement = std::fs::File::open(&output.temporary)
-            .map(|file| Agreement { least: file_system::is_coherent(&file).into(), ..Agreement::default() })
-            .map_err(|_| refused(&"its folder is not shared with rank 0"));
-        let is_coherent =
-            progress::block_on(comm.vote(comm.next_key(), "find the output", agreement))?.least == 1;
-        let nodes = comm.nodes();
-        output.has_one_writer = !is_coherent && nodes.iter().any(|&node| node != nodes[0]);
+        let file = std::fs::File::open(&output.temporary);
+        let file = file.as_ref().map_err(|_| refused(&"its folder is not shared with rank 0"));
+        output.has_one_writer = file_system::needs_one_writer(comm, file)?;
         let temporary = output.temporary.clone();
         let reserve = move || {
             raw::reserve(&std::fs::File::options().write(true).open(&temporary)?)?;

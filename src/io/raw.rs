@@ -1,4 +1,4 @@
-//! The calls that the `hdf5` crate's safe layer lacks. All of this module's `unsafe` is here and in `mappings`.
+//! The calls that the `hdf5` crate's safe layer lacks.
 
 use std::ffi::{CStr, c_char};
 use std::os::fd::AsRawFd;
@@ -14,6 +14,7 @@ use hdf5_sys::{h5, h5a, h5d, h5s, h5z};
 use mpi::ffi;
 use serde::{Deserialize, Serialize};
 
+use super::cell::Cell;
 use super::selection::Stripes;
 use crate::element::{ElementType, ScalarType};
 use crate::error::printable;
@@ -147,14 +148,17 @@ pub(super) fn transfer(
         Buffer::Into(bytes) => bytes.len(),
         Buffer::From(bytes) => bytes.len(),
     };
-    if dims == 0 || shape.len() != dims || shape.iter().product::<usize>() * memory_type.size() != len {
+    if in_file.is_null() || shape.len() != dims || shape.iter().product::<usize>() * memory_type.size() != len
+    {
         return Err("the dataset has changed since the job started".into());
     }
     // With the same shape on both sides HDF5 moves rows, and otherwise single elements.
     let in_memory = Dataspace::try_new(Vec::from_iter(shape.iter().map(|&len| len.max(1))))?;
     // SAFETY: each array has an entry for each dimension, and the buffer holds the selection.
     sync(|| unsafe {
-        if let Some(hyperslab) = hyperslab {
+        if dims == 0 {
+            // A scalar has its one element selected.
+        } else if let Some(hyperslab) = hyperslab {
             let fields: [fn(&Stripes) -> usize; 4] = [|s| s.start, |s| s.stride, |s| s.count, |s| s.block];
             let values = fields
                 .map(|field| Vec::from_iter(hyperslab.iter().map(|stripes| field(stripes) as h5::hsize_t)));
@@ -172,6 +176,28 @@ pub(super) fn transfer(
         })
         .map(drop)
     })
+}
+
+/// Enters a chunk of these stored bytes, whose first element is at `origin`.
+pub(super) fn write_chunk(dataset: &Dataset, origin: &[usize], bytes: &[u8]) -> hdf5::Result<()> {
+    assert_eq!(origin.len(), dataset.ndim());
+    let origin = Vec::from_iter(origin.iter().map(|&index| index as h5::hsize_t));
+    let (id, start) = (dataset.id(), bytes.as_ptr().cast());
+    // SAFETY: the dataset is live, and `origin` has an entry for each dimension.
+    sync(|| h5check(unsafe { h5d::H5Dwrite_chunk(id, H5P_DEFAULT, 0, origin.as_ptr(), bytes.len(), start) }))
+        .map(drop)
+}
+
+/// The bytes of an element that nobody has written, in a dataset that was created with `list`.
+pub(super) fn fill_value(list: &hdf5::plist::DatasetCreate, datatype: &Datatype) -> hdf5::Result<Vec<u8>> {
+    let mut bytes = vec![0u8; datatype.size()];
+    if list.get_fill_value_defined()? == hdf5::dataset::FillValue::UserDefined {
+        // SAFETY: the list and the type are live, and the buffer holds an element.
+        sync(|| {
+            h5check(unsafe { h5p::H5Pget_fill_value(list.id(), datatype.id(), bytes.as_mut_ptr().cast()) })
+        })?;
+    }
+    Ok(bytes)
 }
 
 /// What a file's element type is good for.
@@ -350,6 +376,17 @@ pub(super) fn datatype(number: ElementType, parts: &PartNames) -> hdf5::Result<D
             TypeDescriptor::Compound(CompoundType { fields: vec![real, imaginary], size })
         }
     })
+}
+
+/// The type that elements get in a new dataset.
+pub(super) fn type_for(cell: Cell) -> hdf5::Result<Datatype> {
+    match cell {
+        Cell::Number(number) => datatype(number, &usual_parts()),
+        // SAFETY: the new id is given one owner.
+        Cell::Opaque(size) => {
+            sync(|| unsafe { hdf5::from_id(h5check(h5t::H5Tcreate(Class::H5T_OPAQUE, size))?) })
+        }
+    }
 }
 
 /// A dataset's type, free of its file.

@@ -8,7 +8,7 @@ use super::conversion::Conversion;
 use super::input::Input;
 use super::io_task::CancelToken;
 use super::raw::{self, Buffer};
-use super::reshape::{Block, blocks, len_of, segments};
+use super::reshape::{Block, blocks, hyperslab_of, len_of, segments};
 use super::selection::{ChunkEdges, Piece, Stripes, covering_pieces, has_short_runs, pieces};
 use super::transfer::{Move, Target};
 use super::window::{Mapping, Order};
@@ -44,7 +44,7 @@ impl Input {
         matches!(self.window.mapping, Mapping::Reshaped(_))
     }
 
-    fn failed(&self, cause: &hdf5::Error) -> Error {
+    pub(super) fn failed(&self, cause: &hdf5::Error) -> Error {
         let kind = if raw::system_cause(cause).is_some() { ErrorKind::Io } else { ErrorKind::Invalid };
         Error::new(kind, format!("{self} cannot be read: {}", raw::cause(cause)))
     }
@@ -189,12 +189,8 @@ impl<'a> Reader<'a> {
         let mut on_host = tile.region.on_device().then(|| vec![0u8; rows * cols * tile.size]);
         let (mut unconverted, mut values, mut reordered) = (Vec::new(), Vec::new(), Vec::new());
         let step = |block: &Block, transfer: Move<'_>| {
-            let hyperslab = block
-                .iter()
-                .zip(&window.positions)
-                .map(|(range, &axis)| Stripes::run(range.clone()).among(axis));
-            let (hyperslab, mut values) =
-                (Vec::from_iter(hyperslab), scratch(&mut values, len_of(block) * tile.size));
+            let hyperslab = hyperslab_of(block, &window.positions);
+            let mut values = scratch(&mut values, len_of(block) * tile.size);
             self.converted(&mut unconverted, values, |numbers| transfer(&hyperslab, Buffer::Into(numbers)))?;
             if order == Order::ColumnMajor {
                 let reordered = scratch(&mut reordered, values.len());
@@ -265,7 +261,7 @@ fn reverse_axes(block: &Block, size: usize, from: &[u8], to: &mut [u8]) {
 }
 
 /// `len` bytes that are aligned for any number.
-fn scratch(words: &mut Vec<u128>, len: usize) -> &mut [u8] {
+pub(super) fn scratch(words: &mut Vec<u128>, len: usize) -> &mut [u8] {
     words.resize(words.len().max(len.div_ceil(16)), 0);
     &mut bytemuck::cast_slice_mut(words)[..len]
 }

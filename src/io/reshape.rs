@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use super::selection::{ChunkEdges, MOST_CHUNKS};
+use super::selection::{ChunkEdges, MOST_CHUNKS, Stripes};
+use super::slice::Positions;
 use super::window::{Order, Window, in_order};
 use crate::layout::MatrixAxis::{Cols, Rows};
 use crate::layout::{GlobalIndex, GlobalRange, Layout};
@@ -17,8 +18,12 @@ pub(super) fn len_of(block: &[Range<usize>]) -> usize {
     block.iter().map(Range::len).product()
 }
 
+pub(super) fn hyperslab_of(block: &Block, positions: &[Positions]) -> Vec<Stripes> {
+    block.iter().zip(positions).map(|(range, &axis)| Stripes::run(range.clone()).among(axis)).collect()
+}
+
 /// Every choice of one entry from each list, with the last list changing fastest.
-fn combinations<T: Clone>(lists: Vec<Vec<T>>) -> impl Iterator<Item = Vec<T>> {
+pub(super) fn combinations<T: Clone>(lists: Vec<Vec<T>>) -> impl Iterator<Item = Vec<T>> {
     (0..lists.iter().map(Vec::len).product()).map(move |mut number: usize| {
         let mut choice = Vec::from_iter(lists.iter().rev().map(|list| {
             let entry = list[number % list.len()].clone();
@@ -32,7 +37,7 @@ fn combinations<T: Clone>(lists: Vec<Vec<T>>) -> impl Iterator<Item = Vec<T>> {
 
 /// Cuts `whole` into blocks that end at the `edges` of chunks. Each has at most `most_chunks` chunks, and at most
 /// `limit` elements unless it is one chunk.
-fn cut(
+pub(super) fn cut(
     whole: &[Range<usize>],
     edges: &[ChunkEdges],
     limit: usize,

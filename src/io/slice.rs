@@ -1,4 +1,4 @@
-//! numpy's basic indexing, as a job writes it: `"0, :, 10:20"`. Pure.
+//! numpy's basic indexing, as text: `"0, :, 10:20"`. Pure.
 
 use std::str::FromStr;
 
@@ -27,7 +27,7 @@ enum Index {
 const ALL: Index = Index::Range { start: None, stop: None, step: 1 };
 
 /// The `len` positions `start`, `start + step` and so on, along one axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Positions {
     pub start: usize,
     pub step: usize,

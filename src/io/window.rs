@@ -1,4 +1,4 @@
-//! The part of an array of any number of dimensions that is taken as a matrix. Pure.
+//! The part of an array of any number of dimensions that is read, most often as a matrix. Pure.
 
 use super::slice::{Positions, Slice, Taken};
 use crate::error::{Result, counted, ensure};
@@ -20,6 +20,8 @@ pub(crate) struct View {
     pub shape: Option<Vec<usize>>,
     /// Whether netCDF's attributes are ignored.
     pub is_raw: bool,
+    /// Whether it keeps any number of dimensions, and so need not be a matrix.
+    pub is_array: bool,
 }
 
 /// A [`View`] of an array whose sizes are known.
@@ -27,7 +29,7 @@ pub(crate) struct View {
 pub(crate) struct Window {
     /// What it takes of each axis of the array, in the order in which they are stored.
     pub positions: Vec<Positions>,
-    /// Its own one or two sizes. One of one dimension counts as a column.
+    /// Its own sizes. A matrix has two, or one if it is a column.
     pub dims: Vec<usize>,
     pub(super) mapping: Mapping,
 }
@@ -48,6 +50,9 @@ impl Window {
         let order = view.order.unwrap_or(order);
         let Taken { positions, dims: sliced } = view.slice.take(&in_order(stored.to_vec(), order))?;
         let positions = in_order(positions, order);
+        if view.is_array {
+            return Ok(Self { positions, dims: sliced, mapping: Mapping::Reshaped(order) });
+        }
         let count = |dims: &[usize]| dims.iter().fold(1, |all: usize, &len| all.saturating_mul(len));
         let once_sliced = if view.slice == Slice::default() { "" } else { " after its `slice`" };
         let dims = view.shape.clone().unwrap_or_else(|| sliced.clone());

@@ -64,6 +64,7 @@ fn view(table: Table<'_>) -> Result<View> {
         slice: table.read("slice", slice)?.unwrap_or_default(),
         shape: table.read("shape", dims)?,
         is_raw: table.read("decode", Node::truth)? == Some(false),
+        is_array: false,
     })
 }
 

@@ -183,7 +183,7 @@ pub(crate) fn slab_grid(dimensions: usize, axis: usize, ranks: usize) -> Result<
 }
 
 /// The indices of entry `number` of a row-major array of the sizes `grid`.
-pub(crate) fn position_in(grid: &[usize], mut number: usize) -> Vec<usize> {
+pub(super) fn position_in(grid: &[usize], mut number: usize) -> Vec<usize> {
     let mut position = vec![0; grid.len()];
     for (index, &parts) in position.iter_mut().zip(grid).rev() {
         (*index, number) = (number % parts, number / parts);

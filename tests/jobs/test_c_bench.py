@@ -45,6 +45,7 @@ class Benchmark(unittest.TestCase):
                 ("cpu/halo/8KiB, {}, prepared", {"MPI_Startall"}),
                 ("cpu/all_to_allv/64B, {}, prepared", {"MPI_Alltoallv", "MPI_Startall"}),
                 ("cpu/group/1000x64B, {}, one-off", {"MPI_Isend and MPI_Irecv"}),
+                (f"cpu/transpose/rotated/{18 + ranks}, {{}}, prepared", {"MPI_Alltoallw"}),
             ]:
                 for memory in ["own", "library"]:
                     row = rows[case.format(memory)]

@@ -1,6 +1,7 @@
 //! The library under a real `mpirun`. One binary, so that it can be carried to a compute node.
 
 mod all_to_allv;
+mod array_files;
 mod arrays;
 mod check;
 mod closing;

@@ -2,7 +2,9 @@
 
 use std::ffi::c_void;
 
-use weave::{Comm, DeviceBuffer, Element, Group, HostBuffer, Parts, Pending, Result, View, ViewMut};
+use weave::{
+    Comm, DeviceBuffer, Element, Group, HostBuffer, NdViewMut, Parts, Pending, Result, View, ViewMut,
+};
 
 use crate::arguments::naturals;
 use crate::boundary::{ensure, invalid};
@@ -64,7 +66,7 @@ type Packed = Box<dyn FnOnce(&Context) -> Result<()>>;
 pub struct Data {
     pub name: &'static str,
     pointer: *const c_void,
-    is_strided: bool,
+    pub is_strided: bool,
     is_written: bool,
 }
 
@@ -212,6 +214,14 @@ impl<'a> Call<'a> {
             recording.keep_buffer_at(rows.start.addr());
         }
         Ok(rows)
+    }
+
+    /// A section of `count` elements, for a call that takes any.
+    pub unsafe fn array<T: Element>(&mut self, data: Data, count: usize) -> Result<NdViewMut<'static, T>> {
+        // SAFETY, for both: passed on to the caller.
+        let section = unsafe { Section::<T>::read_exactly(data.name, data.pointer, count) }?;
+        self.recording.iter_mut().for_each(|recording| recording.keep_buffer_at(section.address()));
+        unsafe { section.locate(self.context, data.name) }
     }
 
     #[inline(never)]

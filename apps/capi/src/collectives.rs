@@ -18,7 +18,10 @@ unsafe fn reduce<T: Reducible>(
     count: usize,
 ) -> Checked {
     let comm = call.comm();
-    // SAFETY: passed on to the caller.
+    // SAFETY, for both: passed on to the caller.
+    if data.is_strided {
+        return unsafe { reduce_section::<T>(call, root, reduction, data, count) };
+    }
     let data =
         unsafe { call.rows::<T>(data, Len::Exactly(count), |_| false)?.view_mut(call.context, data.name) }?;
     Ok(match (call.group(), root) {
@@ -26,6 +29,24 @@ unsafe fn reduce<T: Reducible>(
         (None, Some(root)) => comm.reduce(root, data, reduction),
         (Some(group), None) => recorded(group.all_reduce(comm, data, reduction)),
         (Some(group), Some(root)) => recorded(group.reduce(comm, root, data, reduction)),
+    })
+}
+
+#[inline(never)]
+unsafe fn reduce_section<T: Reducible>(
+    call: &mut Call<'_>,
+    root: Option<usize>,
+    reduction: Reduction,
+    data: Data,
+    count: usize,
+) -> Checked {
+    // SAFETY: passed on to the caller.
+    let (comm, data) = (call.comm(), unsafe { call.array::<T>(data, count) }?);
+    Ok(match (call.group(), root) {
+        (None, None) => comm.all_reduce_array(data, reduction),
+        (None, Some(root)) => comm.reduce_array(root, data, reduction),
+        (Some(group), None) => recorded(group.all_reduce_array(comm, data, reduction)),
+        (Some(group), Some(root)) => recorded(group.reduce_array(comm, root, data, reduction)),
     })
 }
 

@@ -139,7 +139,7 @@ exported! {
                 check_mpi_runs()
             }
             Err(Kept::InUse) => {
-                Err(invalid("the context is in use: destroy its groups first, and its connections and remotes"))
+                Err(invalid("the context is in use: destroy its groups first, and its connections, remotes and arrays"))
             }
             Err(Kept::Unknown) => Err(invalid(UNKNOWN)),
         }

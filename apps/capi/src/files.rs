@@ -13,13 +13,13 @@ use crate::header::{rankweave_context, rankweave_matrix};
 use crate::matrix::Matrix;
 
 /// Puts back the program's HDF5 error handler when it is dropped. Rankweave reports HDF5's errors itself.
-struct Quiet {
+pub struct Quiet {
     handler: hdf5_sys::h5e::H5E_auto2_t,
     client_data: *mut c_void,
 }
 
 impl Quiet {
-    fn new(comm: &Comm) -> Result<Self> {
+    pub fn new(comm: &Comm) -> Result<Self> {
         // These may be the calls that start HDF5.
         Hdf5::with_mpi(comm, || {
             let _hdf5 = hdf5_sys::LOCK.lock();

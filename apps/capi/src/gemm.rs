@@ -4,13 +4,17 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
 
 use weave::half::{bf16, f16};
-use weave::{Comm, Gemm, GemmReport, Multiplicand, Op, Reduction, Result, Scalar};
+use weave::{Comm, DistViewMut, Element, Gemm, GemmReport, Multiplicand, Op, Reduction, Result, Scalar};
 
 use crate::arguments::{array, optional_text, output};
-use crate::boundary::{ensure, exported};
+use crate::arrays::Array;
+use crate::boundary::{about, ensure, exported};
 use crate::context::Context;
 use crate::elements::with_type;
-use crate::header::{RANKWEAVE_BF16, RANKWEAVE_F16, RANKWEAVE_F32, rankweave_context, rankweave_matrix};
+use crate::handles::Held;
+use crate::header::{
+    RANKWEAVE_BF16, RANKWEAVE_F16, RANKWEAVE_F32, rankweave_array, rankweave_context, rankweave_matrix,
+};
 use crate::matrix::{Matrix, op};
 
 /// What a thread's latest product ran on.
@@ -22,32 +26,100 @@ struct Latest {
 
 thread_local!(static LATEST: RefCell<Latest> = RefCell::default());
 
-/// The arguments of a product, whose matrices have been checked.
-struct Product<'o> {
+/// A matrix, or an array of two dimensions.
+trait Operand: Sized {
+    /// What the program passes for it.
+    type Given;
+
+    unsafe fn read(comm: &Comm, name: &str, given: Self::Given) -> Result<Self>;
+
+    fn element(&self) -> c_int;
+
+    fn overlaps(&self, other: &Self) -> bool;
+
+    /// Calls `body` with it as a matrix of its type. Every rank must call it.
+    unsafe fn with_view<T: Element, R>(
+        &self,
+        comm: &Comm,
+        body: impl FnOnce(DistViewMut<'_, T>) -> Result<R>,
+    ) -> Result<R>;
+}
+
+// SAFETY, for every block in both: see the crate's contract.
+impl Operand for Matrix {
+    type Given = *const rankweave_matrix;
+
+    unsafe fn read(comm: &Comm, name: &str, given: Self::Given) -> Result<Self> {
+        unsafe { Self::new(comm, name, given) }
+    }
+
+    fn element(&self) -> c_int {
+        self.element()
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        self.overlaps(other)
+    }
+
+    unsafe fn with_view<T: Element, R>(
+        &self,
+        comm: &Comm,
+        body: impl FnOnce(DistViewMut<'_, T>) -> Result<R>,
+    ) -> Result<R> {
+        body(unsafe { self.view(comm) }?)
+    }
+}
+
+impl Operand for Held<Array> {
+    type Given = rankweave_array;
+
+    unsafe fn read(comm: &Comm, name: &str, given: Self::Given) -> Result<Self> {
+        Array::of(comm, name, given)
+    }
+
+    fn element(&self) -> c_int {
+        self.element
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        self.is_at(other)
+    }
+
+    unsafe fn with_view<T: Element, R>(
+        &self,
+        _: &Comm,
+        body: impl FnOnce(DistViewMut<'_, T>) -> Result<R>,
+    ) -> Result<R> {
+        body(unsafe { self.view::<T>() }.matrix_mut()?)
+    }
+}
+
+/// The arguments of a product, whose operands have been checked.
+struct Product<'o, O> {
     op_a: Op,
     op_b: Op,
     alpha: *const c_void,
     beta: *const c_void,
-    a: Matrix,
-    b: Matrix,
-    c: Matrix,
+    a: O,
+    b: O,
+    c: O,
     options: Option<&'o str>,
 }
 
-impl Product<'_> {
+impl<O: Operand> Product<'_, O> {
     unsafe fn new(
         comm: &Comm,
         [op_a, op_b]: [c_char; 2],
         [alpha, beta]: [*const c_void; 2],
-        [a, b, c]: [*const rankweave_matrix; 3],
+        [a, b, c]: [O::Given; 3],
         options: *const c_char,
     ) -> Result<Self> {
         // SAFETY, for every block: see the crate's contract.
-        let operand = |name, given| match unsafe { Matrix::new(comm, name, given) }? {
-            half if matches!(half.element(), RANKWEAVE_F16 | RANKWEAVE_BF16) => Ok(half),
-            _ => unsafe { Matrix::of_scalars(comm, name, given) },
+        let operand = |name, given| match unsafe { O::read(comm, name, given) }? {
+            half if name != "c" && matches!(half.element(), RANKWEAVE_F16 | RANKWEAVE_BF16) => Ok(half),
+            other => with_type!(scalar other.element(), _T => Ok(other)).map_err(|why| about(name, why)),
         };
-        let (a, b, c) = (operand("a", a)?, operand("b", b)?, unsafe { Matrix::of_scalars(comm, "c", c) }?);
+        let (a, b, c) = (operand("a", a)?, operand("b", b)?, operand("c", c)?);
         let sum =
             if matches!(a.element(), RANKWEAVE_F16 | RANKWEAVE_BF16) { RANKWEAVE_F32 } else { a.element() };
         ensure!(
@@ -90,9 +162,32 @@ impl Product<'_> {
         // SAFETY, for both: see the crate's contract.
         let [alpha, beta] =
             [self.alpha, self.beta].map(|factor| unsafe { factor.cast::<T>().read_unaligned() });
-        let (a, b, c) = unsafe { (self.a.view::<M>(comm)?, self.b.view::<M>(comm)?, self.c.view(comm)?) };
         let gemm = Gemm::new().alpha(alpha).beta(beta).op_a(self.op_a).op_b(self.op_b);
-        self.options.map_or(Ok(gemm), |text| gemm.options(text))?.run_reported(a, b, c, is_checked)
+        let gemm = self.options.map_or(Ok(gemm), |text| gemm.options(text))?;
+        unsafe {
+            self.a.with_view::<M, _>(comm, |a| {
+                self.b.with_view::<M, _>(comm, |b| {
+                    self.c.with_view(comm, |c| gemm.run_reported(a, b, c, is_checked))
+                })
+            })
+        }
+    }
+
+    /// The whole of a call that has options, which `arguments` gives.
+    unsafe fn call(
+        context: rankweave_context,
+        residual: *mut f64,
+        arguments: impl FnOnce(&Comm) -> Result<Self>,
+    ) -> Result<()> {
+        LATEST.take();
+        let context = Context::of(context)?;
+        let product = context.check(|| arguments(&context.comm)?.checked())?;
+        agree_on_check(&context.comm, !residual.is_null())?;
+        // SAFETY, for both: see the crate's contract.
+        if let Some(found) = unsafe { product.run(&context.comm, !residual.is_null()) }?.residual {
+            unsafe { *residual = found };
+        }
+        Ok(())
     }
 }
 
@@ -117,7 +212,7 @@ exported! {
         LATEST.take();
         let context = Context::of(context)?;
         let comm = &context.comm;
-        let product = context.check(|| Product::new(comm, [op_a, op_b], [alpha, beta], [a, b, c], std::ptr::null()))?;
+        let product = context.check(|| Product::<Matrix>::new(comm, [op_a, op_b], [alpha, beta], [a, b, c], std::ptr::null()))?;
         product.run(comm, false).map(drop)
     }
 
@@ -126,15 +221,14 @@ exported! {
         b: *const rankweave_matrix, beta: *const c_void, c: *const rankweave_matrix,
         options: *const c_char, residual: *mut f64,
     ) {
-        LATEST.take();
-        let context = Context::of(context)?;
-        let comm = &context.comm;
-        let product = context.check(|| Product::new(comm, [op_a, op_b], [alpha, beta], [a, b, c], options)?.checked())?;
-        agree_on_check(comm, !residual.is_null())?;
-        if let Some(found) = product.run(comm, !residual.is_null())?.residual {
-            *residual = found;
-        }
-        Ok(())
+        Product::<Matrix>::call(context, residual, |comm| Product::new(comm, [op_a, op_b], [alpha, beta], [a, b, c], options))
+    }
+
+    fn rankweave_gemm_arrays(
+        context: rankweave_context, op_a: c_char, op_b: c_char, alpha: *const c_void, a: rankweave_array, b: rankweave_array,
+        beta: *const c_void, c: rankweave_array, options: *const c_char, residual: *mut f64,
+    ) {
+        Product::<Held<Array>>::call(context, residual, |comm| Product::new(comm, [op_a, op_b], [alpha, beta], [a, b, c], options))
     }
 
     fn rankweave_gemm_moduli(moduli: *mut c_int) {

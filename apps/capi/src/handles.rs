@@ -132,8 +132,9 @@ impl<T: Send + Sync> SharedHandles<T> {
     }
 }
 
-// SAFETY: it is a shared reference.
+// SAFETY, for both: it is a shared reference.
 unsafe impl<T: Sync> Send for Held<T> {}
+unsafe impl<T: Sync> Sync for Held<T> {}
 
 impl<T> Deref for Held<T> {
     type Target = T;

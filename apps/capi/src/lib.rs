@@ -8,6 +8,8 @@
 
 mod all_to_allv;
 mod arguments;
+mod array_files;
+mod arrays;
 mod boundary;
 mod buffers;
 mod call;

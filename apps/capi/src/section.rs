@@ -3,10 +3,11 @@
 use std::ffi::c_void;
 
 use smallvec::SmallVec;
-use weave::{Element, Result};
+use weave::{Element, NdViewMut, Result};
 
-use crate::arguments::{array, natural};
+use crate::arguments::{array, naturals};
 use crate::boundary::{about, ensure, invalid};
+use crate::context::Context;
 use crate::data::Rows;
 use crate::header::{RANKWEAVE_MAX_DIMENSIONS, rankweave_section};
 
@@ -27,6 +28,27 @@ struct Dimension {
     stride: isize,
 }
 
+fn shape_of(given: &rankweave_section) -> Result<&[usize]> {
+    ensure!(
+        (0..=RANKWEAVE_MAX_DIMENSIONS.into()).contains(&given.dimensions),
+        "a section has 0 to {RANKWEAVE_MAX_DIMENSIONS} dimensions, not {}",
+        given.dimensions
+    );
+    // SAFETY: the list is at least as long.
+    unsafe { naturals("shape", given.shape.as_ptr(), given.dimensions as usize) }
+}
+
+/// A section with the dimensions that it was given.
+pub unsafe fn view<T: Element>(
+    context: &Context,
+    given: &rankweave_section,
+) -> Result<NdViewMut<'static, T>> {
+    let shape = shape_of(given)?;
+    let strides = Vec::from_iter(given.strides[..shape.len()].iter().map(|&stride| stride as isize));
+    // SAFETY: see the crate's contract.
+    unsafe { NdViewMut::from_raw_parts(context.comm.device(), given.data.cast(), shape, &strides) }
+}
+
 impl<T: Element> Section<T> {
     /// Reads the section that the argument `name` points to.
     pub unsafe fn read(name: &str, pointer: *const c_void) -> Result<Self> {
@@ -44,20 +66,14 @@ impl<T: Element> Section<T> {
     }
 
     fn simplify(given: &rankweave_section) -> Result<Self> {
-        ensure!(
-            (0..=RANKWEAVE_MAX_DIMENSIONS.into()).contains(&given.dimensions),
-            "a section has 0 to {RANKWEAVE_MAX_DIMENSIONS} dimensions, not {}",
-            given.dimensions
-        );
-        let shape = &given.shape[..given.dimensions as usize];
-        shape.iter().try_for_each(|&len| natural("shape", len).map(drop))?;
+        let shape = shape_of(given)?;
         let mut section = Self { start: given.data.cast(), dimensions: SmallVec::new(), len: 0 };
         if shape.contains(&0) {
             return Ok(section);
         }
         let all = shape.iter().zip(given.strides).filter(|(len, _)| **len > 1);
         let all: SmallVec<[Dimension; 4]> =
-            all.map(|(&len, stride)| Dimension { len: len as usize, stride: stride as isize }).collect();
+            all.map(|(&len, stride)| Dimension { len, stride: stride as isize }).collect();
         Self::check_apart(&all)?;
         section.len = all.iter().map(|dimension| dimension.len).product();
         for next in all {
@@ -96,6 +112,22 @@ impl<T: Element> Section<T> {
 
     pub fn address(&self) -> usize {
         self.start.addr()
+    }
+
+    /// Has the library find out what memory this is. `name` is that of the argument.
+    pub unsafe fn locate(&self, context: &Context, name: &str) -> Result<NdViewMut<'static, T>> {
+        // The first dimension stands for an empty section, which has no others.
+        let all = self.dimensions.iter().map(|dimension| (dimension.len, dimension.stride));
+        let (shape, strides): (Vec<_>, Vec<_>) = [(self.len.min(1), 0)].into_iter().chain(all).unzip();
+        // SAFETY: see the crate's contract.
+        unsafe { NdViewMut::from_raw_parts(context.comm.device(), self.start, &shape, &strides) }
+            .map_err(|why| about(name, why))
+    }
+
+    /// Whether it has so many pieces that it is better packed than listed.
+    pub fn is_scattered(&self) -> bool {
+        const MOST_PIECES: usize = 256;
+        self.cut().1.iter().map(|dimension| dimension.len).product::<usize>() > MOST_PIECES
     }
 
     /// The first piece, and the dimensions along which it repeats.

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use weave::{Element, Result, View, ViewMut};
+use weave::{Element, Result, View};
 
 use crate::arguments::{natural, output, peer};
 use crate::boundary::{exported, invalid};
@@ -54,14 +54,35 @@ impl Message {
     }
 
     #[inline(never)]
-    unsafe fn pieces<T: Element>(
+    unsafe fn record_section<T: Element>(
         &self,
         context: &Context,
         recording: &mut Recording,
-    ) -> Result<Vec<ViewMut<'static, T>>> {
-        // SAFETY, for both: passed on to the caller.
-        let section = unsafe { self.section(recording) }?;
-        section.pieces().map(|piece| unsafe { piece.locate(context, "data") }).collect()
+        peer: usize,
+        is_send: bool,
+    ) -> Result<()> {
+        // SAFETY, for all three: passed on to the caller.
+        let section = unsafe { self.section::<T>(recording) }?;
+        let (group, comm) = (&mut recording.group, &context.comm);
+        if section.is_scattered() {
+            let data = unsafe { section.locate(context, "data") }?;
+            if is_send {
+                group.send_array(comm, peer, self.tag, data)
+            } else {
+                group.recv_array(comm, peer, self.tag, data)
+            };
+            return Ok(());
+        }
+        let pieces = section
+            .pieces()
+            .map(|piece| unsafe { piece.locate(context, "data") })
+            .collect::<Result<Vec<_>>>()?;
+        if is_send {
+            group.send_vectored(comm, peer, self.tag, pieces.into_iter().map(View::from));
+        } else {
+            group.recv_vectored(comm, peer, self.tag, pieces);
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -69,8 +90,7 @@ impl Message {
         let Some(peer) = self.peer else { return Ok(()) };
         // SAFETY, for both: passed on to the caller.
         if self.kind.is_strided {
-            let pieces = unsafe { self.pieces::<T>(context, recording) }?;
-            recording.group.send_vectored(&context.comm, peer, self.tag, pieces.into_iter().map(View::from));
+            unsafe { self.record_section::<T>(context, recording, peer, true) }?;
         } else {
             let data = unsafe { self.line::<T>(recording).view(context, "data") }?;
             recording.group.send(&context.comm, peer, self.tag, data);
@@ -83,8 +103,7 @@ impl Message {
         let Some(peer) = self.peer else { return Ok(()) };
         // SAFETY, for both: passed on to the caller.
         if self.kind.is_strided {
-            let pieces = unsafe { self.pieces::<T>(context, recording) }?;
-            recording.group.recv_vectored(&context.comm, peer, self.tag, pieces);
+            unsafe { self.record_section::<T>(context, recording, peer, false) }?;
         } else {
             let data = unsafe { self.line::<T>(recording).view_mut(context, "data") }?;
             recording.group.recv(&context.comm, peer, self.tag, data);
