@@ -86,5 +86,5 @@ pub mod testing {
 
 /// Compiles the manual's examples.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/streams.md"), include_str!("../docs/plans.md"), include_str!("../docs/gemm.md"), include_str!("../docs/int8.md"), include_str!("../docs/embedding.md"), include_str!("../docs/multi-device.md"))]
+#[doc = concat!(include_str!("../docs/transfers.md"), include_str!("../docs/streams.md"), include_str!("../docs/plans.md"), include_str!("../docs/arrays.md"), include_str!("../docs/gemm.md"), include_str!("../docs/int8.md"), include_str!("../docs/embedding.md"), include_str!("../docs/multi-device.md"))]
 struct Manual;
