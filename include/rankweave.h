@@ -526,8 +526,8 @@ int rankweave_file_discard(rankweave_file file);
 /* Unless it is null, `sizes` has room for RANKWEAVE_MAX_DIMENSIONS. */
 int rankweave_dataset_dims(rankweave_context context, const char* path, const char* dataset, int* dimensions, int64_t* sizes);
 
-/* array = dataset[slice]. Numbers are converted, but not from complex to real or from real to integer, and an integer
- * must fit. */
+/* array = dataset[slice]. Numbers are rounded to its type, but not from complex to real or from real to integer, and
+ * must be within its range. */
 int rankweave_read_array(rankweave_context context, const char* path, const char* dataset, const char* slice,
                          rankweave_array array);
 

@@ -104,7 +104,8 @@ __device__ void move_tile(const Nest& nest, unsigned tile, Bytes16* square) {
     else copy_tile<Word>(nest, tile);
 }
 
-extern "C" __global__ void strided_copy(const Call call) {
+// Four blocks on a multiprocessor keep enough loads in flight.
+extern "C" __global__ void __launch_bounds__(THREADS, 4) strided_copy(const Call call) {
     // The extra column keeps the threads that read a column out of each other's banks.
     __shared__ Bytes16 square[SIDE * (SIDE + 1)];
     unsigned tile = blockIdx.x, start = 0;

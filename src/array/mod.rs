@@ -1,6 +1,7 @@
 //! Distributed matrices and arrays: their storage, views of them, and redistribution between layouts.
 
 mod dist_array;
+mod in_group;
 mod piece;
 mod redistribute;
 mod tile;
@@ -10,7 +11,7 @@ use std::fmt;
 
 pub use dist_array::{DistArray, DistArrayMut};
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, s};
-pub(crate) use piece::{Move, Piece};
+pub(crate) use piece::Piece;
 pub(crate) use redistribute::{redistribute, redistribution_scratch};
 use tile::check_shape;
 pub(crate) use tile::{OwnedTile, Tile};

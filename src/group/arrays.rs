@@ -2,7 +2,6 @@
 
 use super::Group;
 use super::pending::Pending;
-use crate::array::{DistArray, DistArrayMut, Move};
 use crate::collective::{Call, Combine};
 use crate::comm::Comm;
 use crate::device::{NdView, NdViewMut};
@@ -11,30 +10,6 @@ use crate::transport::Direction;
 
 /// What has gaps is packed where it lies, on the host or the device.
 impl<'a> Group<'a> {
-    fn shuffle(&mut self, comm: &Comm, Move { call, shuffle }: Move<'a>) -> Pending<()> {
-        self.collective(comm, (), Call::Shuffle { call, shuffle })
-    }
-
-    /// Records a [`DistArrayMut::assign`] of `from` to `to`, which is a collective call.
-    pub fn redistribute<T: Element>(
-        &mut self,
-        from: impl Into<DistArray<'a, T>>,
-        to: impl Into<DistArrayMut<'a, T>>,
-    ) -> Pending<()> {
-        let to = to.into().piece;
-        self.shuffle(&to.comm, from.into().piece.redistribution(&to))
-    }
-
-    /// Records a [`DistArrayMut::exchange_halo`], which is a collective call.
-    pub fn exchange_halo<T: Element>(
-        &mut self,
-        array: impl Into<DistArrayMut<'a, T>>,
-        periodic: &[bool],
-    ) -> Pending<()> {
-        let piece = array.into().piece;
-        self.shuffle(&piece.comm, piece.halo_exchange(periodic))
-    }
-
     /// Records a [`send`](Self::send) of any view of an array. It matches any receive of as many elements.
     pub fn send_array<T: Element>(
         &mut self,

@@ -17,7 +17,7 @@ use crate::transport::Key;
 /// and cancelled.
 impl<'a> Group<'a> {
     /// Records a collective call on the caller's buffers, which `kept` owns if they are not borrowed.
-    pub(super) fn collective<K: 'a>(&mut self, comm: &Comm, kept: K, call: Call<'a>) -> Pending<K> {
+    pub(crate) fn collective<K: 'a>(&mut self, comm: &Comm, kept: K, call: Call<'a>) -> Pending<K> {
         self.record(
             Pending::holding(kept),
             None,

@@ -2,7 +2,7 @@
 
 use hdf5::{Dataset, Datatype, OpenMode};
 
-use super::cell::{Cell, convert, convert_integers};
+use super::cell::{Cell, check_range, convert, convert_integers};
 use super::input::Input;
 use super::raw::{self, Buffer};
 use super::reader::scratch;
@@ -64,8 +64,10 @@ impl Input {
                 if to.is_integer() {
                     return convert_integers(&self.to_string(), (from, numbers), (to, values));
                 }
-                comm.device().threads().install(|| convert((from, numbers), (to, values)));
-                Ok(())
+                comm.device().threads().install(|| {
+                    convert((from, numbers), (to, values));
+                    check_range(&self.to_string(), (from, numbers), (to, values))
+                })
             });
             rounds.scatter(round, filled)
         });

@@ -97,20 +97,38 @@ fn decoded(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
 }
 
-/// As [`annotate`], in place of any attribute of that name.
-pub(super) fn replace(object: &Location, key: &str, value: &Attribute) -> hdf5::Result<()> {
-    if object.attr(key).is_ok() {
-        object.delete_attr(key)?;
+/// Sets an attribute that exists, and returns true, if that has the type and the shape of `value`.
+pub(super) fn overwrite(attribute: &hdf5::Attribute, value: &Attribute) -> hdf5::Result<bool> {
+    fn write<T: hdf5::H5Type>(
+        attribute: &hdf5::Attribute,
+        values: &[T],
+        is_scalar: bool,
+    ) -> hdf5::Result<bool> {
+        let (space, shape) = (attribute.space()?, if is_scalar { vec![] } else { vec![values.len()] });
+        let fits = attribute.dtype()?.is::<T>() && !space.is_null() && space.shape() == shape;
+        if fits { attribute.write_raw(values).map(|()| true) } else { Ok(false) }
     }
-    annotate(object, key, value)
+    match value {
+        Attribute::Text(text) => write(attribute, &[stored(text)?], true),
+        Attribute::Texts(texts) => {
+            write(attribute, &texts.iter().map(|text| stored(text)).collect::<Result<Vec<_>, _>>()?, false)
+        }
+        Attribute::Real(value) => write(attribute, &[*value], true),
+        Attribute::Reals(values) => write(attribute, values, false),
+        Attribute::Integer(value) => write(attribute, &[*value], true),
+        Attribute::Integers(values) => write(attribute, values, false),
+    }
+}
+
+fn stored(text: &str) -> Result<VarLenUnicode, String> {
+    text.parse().map_err(|cause| format!("{cause}"))
 }
 
 pub(super) fn annotate(object: &Location, key: &str, value: &Attribute) -> hdf5::Result<()> {
-    let stored = |text: &String| text.parse::<VarLenUnicode>().map_err(|cause| format!("{cause}"));
     match value {
         Attribute::Text(text) => object.new_attr::<VarLenUnicode>().create(key)?.write_scalar(&stored(text)?),
         Attribute::Texts(texts) => {
-            let texts = texts.iter().map(stored).collect::<Result<Vec<_>, _>>()?;
+            let texts = texts.iter().map(|text| stored(text)).collect::<Result<Vec<_>, _>>()?;
             object.new_attr_builder().with_data(&texts).create(key).map(drop)
         }
         Attribute::Real(value) => object.new_attr::<f64>().create(key)?.write_scalar(value),

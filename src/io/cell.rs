@@ -168,6 +168,31 @@ pub(super) fn convert((number, from): (ElementType, &[u8]), (target, to): (Eleme
     });
 }
 
+/// Fails if [`convert`] has made a finite number infinite. `name` is what has the numbers.
+pub(super) fn check_range(
+    name: &str,
+    before: (ElementType, &[u8]),
+    after @ (target, values): (ElementType, &[u8]),
+) -> Result<()> {
+    let has_infinity = match target.real() {
+        ElementType::F16 => bytemuck::cast_slice::<u8, f16>(values).iter().any(|value| value.is_infinite()),
+        ElementType::F32 => bytemuck::cast_slice::<u8, f32>(values).iter().any(|value| value.is_infinite()),
+        _ => false,
+    };
+    if !has_infinity {
+        return Ok(());
+    }
+    let [before, after] = [before, after].map(|numbers| {
+        let mut wide = vec![Complex64::ZERO; values.len() / target.size()];
+        convert(numbers, (ElementType::C128, bytemuck::cast_slice_mut(&mut wide)));
+        bytemuck::cast_vec::<Complex64, f64>(wide)
+    });
+    let lost = before.iter().zip(after).find(|(before, after)| before.is_finite() && after.is_infinite());
+    lost.map_or(Ok(()), |(value, _)| {
+        Err(error!(Invalid, "{name} holds {value:e}, which is too large for {target}"))
+    })
+}
+
 /// As [`convert`], between integer types. It fails at a value that does not fit. `name` is what has the numbers.
 pub(super) fn convert_integers(
     name: &str,

@@ -21,14 +21,30 @@ pub(crate) struct Destination {
     inputs: Vec<PathBuf>,
     /// Whether any existing file may be replaced. `None` if the caller has no `--force` for an error to suggest.
     force: Option<bool>,
+    /// Whether no file may be replaced, not even an output.
+    pub(super) must_be_free: bool,
 }
 
 impl Destination {
     pub fn new(given: &Path, inputs: Vec<PathBuf>, force: Option<bool>) -> Result<Self> {
         let path = resolve(given).map_err(|cause| unwritable(ErrorKind::Invalid, given, &cause))?;
         ensure!(path.to_str().is_some(), "cannot write {}: its name is not UTF-8", path.display());
-        let destination = Self { path, inputs, force };
+        let destination = Self { path, inputs, force, must_be_free: false };
         destination.check().map(|()| destination)
+    }
+
+    /// Gives the file `whole` this name.
+    pub(super) fn publish(&self, whole: &Path) -> Result<()> {
+        // Unlike a rename, a link fails if the name is taken. Some file systems have no links.
+        if self.must_be_free && std::fs::hard_link(whole, &self.path).is_ok() {
+            return Ok(());
+        }
+        self.check()?;
+        if let Ok(earlier) = std::fs::metadata(&self.path) {
+            // Some file systems have no permissions to set.
+            let _ = std::fs::set_permissions(whole, earlier.permissions());
+        }
+        std::fs::rename(whole, &self.path).map_err(|cause| unwritable(ErrorKind::Io, &self.path, &cause))
     }
 
     pub fn check(&self) -> Result<()> {
@@ -39,6 +55,7 @@ impl Destination {
             Err(cause) => return Err(unwritable(ErrorKind::Invalid, &self.path, &cause)),
         };
         ensure!(existing.is_file(), "cannot write {name}: it exists and is not a file");
+        ensure!(!self.must_be_free, "cannot write {name}: another program has just created it");
         if self.force == Some(true) {
             return Ok(());
         }

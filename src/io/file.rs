@@ -132,8 +132,10 @@ impl<'a> Hdf5<'a> {
     }
 
     fn stored(mut self, set: impl FnOnce(&mut Storage)) -> Self {
-        self.has_stray_storage |= self.changes.is_empty();
-        self.changes.last_mut().map(|change| set(&mut change.storage));
+        match self.changes.last_mut() {
+            Some(change) => set(&mut change.storage),
+            None => self.has_stray_storage = true,
+        }
         self
     }
 

@@ -12,6 +12,7 @@ use super::lookup::{find, open, resolve};
 use super::packing::{Decoder, Packing, Tolerance};
 use super::parts::{Chunk, Snapshot, check_parts, chunk_of};
 use super::raw::{self, Stored};
+use super::redo;
 use super::slot::Elements;
 use super::window::{Order, View, Window};
 use crate::comm::Comm;
@@ -30,6 +31,8 @@ pub(super) struct Facts {
     pub dims: Vec<usize>,
     pub stored: Stored,
     pub is_contiguous: bool,
+    /// Where its elements are in the file, if they are there in order, and are numbers as memory has them.
+    pub plain_address: Option<u64>,
     pub chunk: Option<Chunk>,
     from_matlab: bool,
     packing: Packing,
@@ -63,13 +66,14 @@ impl Input {
         let (mut datatype, mut snapshot) = (None, Snapshot::default());
         let about = |why| error!(Invalid, "{name} in {} {why}", path.display());
         let mut facts = comm.on_first("inspect a dataset", || {
+            redo::complete(path)?;
             snapshot = Snapshot::take(path, name);
             let file = open(path)?;
             let own_name = resolve(&file, path, name)?;
             let dataset = find(&file, path, &own_name)?;
             let unreadable = |cause| about(error!(Invalid, "cannot be read: {}", raw::cause(&cause)));
-            let facts =
-                raw::type_of(&dataset).and_then(|own| examine(&dataset, own_name, datatype.insert(own)));
+            let facts = raw::type_of(&dataset)
+                .and_then(|own| examine(path, &dataset, own_name, datatype.insert(own)));
             let facts = facts.map_err(unreadable)?.map_err(about)?;
             facts.window(view).and_then(|window| check_parts(&dataset, &window.positions)).map_err(about)?;
             Ok(facts)
@@ -171,8 +175,11 @@ impl fmt::Display for Input {
 }
 
 /// The inner error says why the dataset cannot be used, and continues a sentence that names it.
-fn examine(dataset: &Dataset, name: String, datatype: &Datatype) -> hdf5::Result<Result<Facts>> {
+fn examine(path: &Path, dataset: &Dataset, name: String, datatype: &Datatype) -> hdf5::Result<Result<Facts>> {
     let (mut dims, mut stored) = (dataset.get_shape()?, raw::classify(datatype)?);
+    if dataset.space()?.is_null() {
+        return Ok(Err(error!(Invalid, "has no shape and no elements")));
+    }
     let class = attributes::text(dataset, "MATLAB_class");
     // MATLAB stores an empty matrix as the list of its sizes.
     if class.is_some() && dataset.attr("MATLAB_empty").is_ok() && matches!(dims[..], [2..=32]) {
@@ -198,7 +205,14 @@ fn examine(dataset: &Dataset, name: String, datatype: &Datatype) -> hdf5::Result
             "needs HDF5 filter {}, which is not installed; {remedy}", filter.name
         )));
     }
+    let is_as_in_memory = match stored.number {
+        Ok(number) => stored.memory_type(number)? == *datatype,
+        Err(_) => false,
+    };
+    // An external link leads to another file, and a dataset that nobody has written has no place.
+    let is_here = Path::new(&dataset.filename()) == path && dataset.storage_size() > 0;
     Ok(Ok(Facts {
+        plain_address: dataset.offset().filter(|_| is_as_in_memory && is_here),
         name,
         dims,
         stored,

@@ -15,19 +15,17 @@ use super::draft::{Draft, flush_folder};
 use super::file_system;
 use super::io_task::IoTask;
 use super::owner::{Owner, Process, Status};
-use super::raw;
-use super::selection::{LEAST_RUN, has_short_runs};
+use super::selection::has_short_runs;
 use super::skeleton::{
     Extents, bytes_of, check_resumable, close, copy_ranges, lay_out, transplant, usual_type,
 };
 use super::slot::{Slot, Written};
 use super::transfer::Target;
+use super::{plain, raw};
 use crate::array::{OwnedTile, Tile};
 use crate::comm::Comm;
 use crate::device::Staging;
 use crate::error::{Error, ErrorKind, Result};
-use crate::layout::MatrixAxis::{Cols, Rows};
-use crate::layout::{LocalIndex, LocalRange};
 
 /// An output file that is being written. Dropping it before [`finish`](Self::finish) removes the draft, unless it has
 /// been told to [`keep`](Self::keep) that.
@@ -214,13 +212,17 @@ impl Output {
             memory_type,
             failed: &failed,
         };
-        if self.has_one_writer {
-            target.write_through_first(tile, &mut staging)
-        } else if has_short_runs(&tile.layout, tile.size) {
-            target.write_in_bands(tile, &mut staging)
-        } else {
-            target.write(tile, [0, 0], &mut staging)
-        }
+        let mut write = || {
+            if self.has_one_writer {
+                target.write_through_first(tile, &mut staging)
+            } else if has_short_runs(&tile.layout, tile.size) {
+                target.write_in_bands(tile, &mut staging)
+            } else {
+                target.write(tile, [0, 0], &mut staging)
+            }
+        };
+        let is_large = slot.bytes() > comm.limits().slab as u64;
+        if is_large && comm.rank() == 0 { plain::with_early_writeback(path, write) } else { write() }
     }
 
     /// Starts to write and flush a dataset in the background. Returns `None` if that needs HDF5 or MPI, which the
@@ -229,11 +231,9 @@ impl Output {
         if self.has_one_writer || has_short_runs(&tile.layout, slot.cell().size()) {
             return None;
         }
-        let (size, columns) = (slot.cell().size(), tile.layout.axis(Cols));
-        let has_long_runs =
-            columns.procs() == 1 || columns.is_in_order() && columns.max_local_len() * size >= LEAST_RUN;
+        let has_long_rows = plain::has_long_rows(&tile.layout, slot.cell().size());
         let start =
-            self.extents.get(&slot.name).filter(|extent| extent.is_plain && has_long_runs)?.bytes.start;
+            self.extents.get(&slot.name).filter(|extent| extent.is_plain && has_long_rows)?.bytes.start;
         let (temporary, path, tile) = (self.temporary.clone(), self.path.clone(), tile.clone());
         Some(IoTask::start(&self.comm, "write behind", slot.name.clone(), move |token| {
             let failed = |cause: std::io::Error| unwritable(ErrorKind::Io, &path, &cause);
@@ -241,21 +241,12 @@ impl Output {
                 std::fs::File::options().write(true).open(temporary).map_err(failed)?,
                 OwnedTile::borrow(&tile),
             );
-            let (at, width) = (tile.layout.coords(tile.comm.rank()), tile.layout.shape()[Cols]);
-            tile.read_slabs(|[rows, cols], mut bytes| {
+            tile.read_slabs(|slab, mut bytes| {
                 token.check()?;
-                let first = tile.layout.axis(Cols).global(at[Cols], LocalIndex::new(cols.start)).get();
-                for run in tile.layout.axis(Rows).runs(at[Rows], LocalRange::new(rows)) {
-                    // Whole rows follow each other in the file.
-                    let together = if cols.len() == width { run.len() } else { 1 };
-                    for row in run.get().step_by(together) {
-                        let part;
-                        (part, bytes) = bytes.split_at(together * cols.len() * size);
-                        file.write_all_at(part, start + ((row * width + first) * size) as u64)
-                            .map_err(failed)?;
-                    }
-                }
-                Ok(())
+                plain::runs(&tile, slab).try_for_each(|run| {
+                    let part = bytes.split_off(..run.len()).expect("the runs fill the slab");
+                    file.write_all_at(part, start + run.start as u64).map_err(failed)
+                })
             })?;
             token.flush(&file).map_err(failed)
         }))
@@ -310,13 +301,7 @@ impl Output {
         }
         .finish(&self.comm)?;
         self.comm.on_first("rename the output", || {
-            self.own.iter().try_for_each(|(destination, _)| destination.check())?;
-            if let Ok(earlier) = std::fs::metadata(&self.path) {
-                // Some file systems have no permissions to set.
-                let _ = std::fs::set_permissions(&whole, earlier.permissions());
-            }
-            std::fs::rename(&whole, &self.path)
-                .map_err(|cause| unwritable(ErrorKind::Io, &self.path, &cause))?;
+            self.own.iter().try_for_each(|(destination, _)| destination.publish(&whole))?;
             self.keep(false);
             Ok(())
         })?;

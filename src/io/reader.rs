@@ -7,6 +7,7 @@ use super::cell::{Cell, transpose};
 use super::conversion::Conversion;
 use super::input::Input;
 use super::io_task::CancelToken;
+use super::plain;
 use super::raw::{self, Buffer};
 use super::reshape::{Block, blocks, hyperslab_of, len_of, segments};
 use super::selection::{ChunkEdges, Piece, Stripes, covering_pieces, has_short_runs, pieces};
@@ -15,8 +16,9 @@ use super::window::{Mapping, Order};
 use crate::array::Tile;
 use crate::device::Staging;
 use crate::element::ElementType;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::layout::{Layout, LocalRange, MatrixAxis};
+use crate::progress;
 
 impl Input {
     /// Fills `tile`, whose elements are `cell`: a type that products take, or what [`unchanged`](Self::unchanged) gave.
@@ -26,6 +28,9 @@ impl Input {
     pub fn read(&self, tile: &Tile<'_>, cell: Cell, token: Option<&CancelToken>) -> Result<()> {
         if self.shape().contains(&0) {
             return Ok(());
+        }
+        if let Some(address) = self.plain_address(tile, cell) {
+            return self.read_plain(tile, address, token);
         }
         let ready =
             Reader::new(self, tile, cell, token).and_then(|it| Ok((it, Staging::new(tile.comm.device())?)));
@@ -37,6 +42,37 @@ impl Input {
             Mapping::Reshaped(order) => reader.read_blocks(order, &mut staging),
         };
         if token.is_some() { outcome } else { self.confirm(tile.comm, outcome) }
+    }
+
+    /// Where the dataset is, if it is large and [`plain`] can read it into `tile`. All ranks have the same answer.
+    fn plain_address(&self, tile: &Tile<'_>, cell: Cell) -> Option<u64> {
+        let Self { facts, window, .. } = self;
+        let is_unchanged = self.stored_number().ok() == cell.number() && matches!(self.decoder(), Ok(None));
+        let is_in_order = matches!(window.mapping, Mapping::Along { is_transposed, .. } if is_transposed == self.is_transposed);
+        let suits = tile.layout.max_tile_bytes(tile.size) > tile.comm.limits().slab
+            && plain::has_long_rows(&tile.layout, tile.size)
+            && !has_short_runs(&tile.layout, tile.size);
+        facts.plain_address.filter(|_| is_unchanged && is_in_order && window.takes_all(&facts.dims) && suits)
+    }
+
+    fn read_plain(&self, tile: &Tile<'_>, address: u64, token: Option<&CancelToken>) -> Result<()> {
+        let (comm, name) = (tile.comm, self.to_string());
+        let failed = |cause| error!(Io, "{name} cannot be read: {cause}");
+        if let Some(token) = token {
+            return plain::read(
+                tile,
+                &self.path,
+                address,
+                &|_, step| token.check().and_then(|()| step()),
+                &failed,
+            );
+        }
+        let supervise = |done: f64, step: &mut dyn FnMut() -> Result<()>| {
+            comm.monitor().progress("reading", done);
+            progress::keep_in_touch();
+            comm.watchdog().guard(&format!("for {name}"), step)
+        };
+        self.confirm(comm, comm.agree_on("read", plain::read(tile, &self.path, address, &supervise, &failed)))
     }
 
     /// Whether reading it to a device takes a copy of the tile on the host.

@@ -6,7 +6,7 @@ use super::file::{Hdf5, named};
 use super::input::Input;
 use super::library::start_hdf5;
 use super::window::View;
-use super::{lookup, raw};
+use super::{lookup, raw, redo};
 use crate::array::{DistArrayMut, DistViewMut, Piece};
 use crate::element::{Element, Scalar};
 use crate::error::{Result, ensure, error};
@@ -60,8 +60,8 @@ impl Hdf5<'_> {
 
     /// Overwrites an array, but not its ghost cells, with a dataset of its shape.
     ///
-    /// Numbers are converted to its type. It refuses complex numbers for a real type, floating-point numbers for an
-    /// integer type, and an integer that the type cannot hold. After a failure the array's elements are not specified.
+    /// Numbers are rounded to its type. It refuses complex numbers for a real type, floating-point numbers for an
+    /// integer type, and a number beyond the type's range. After a failure the array's elements are not specified.
     pub fn read_array<'b, T: Element>(
         &self,
         dataset: &str,
@@ -100,6 +100,7 @@ impl Hdf5<'_> {
         start_hdf5(self.comm)?;
         let about = format!("the attribute {key} of {object} in {}", self.path.display());
         self.comm.on_first(&format!("read {about}"), || {
+            redo::complete(&self.path)?;
             let file = lookup::open(&self.path)?;
             let value = attributes::holder(&file, object).and_then(|holder| attributes::read(&holder, key));
             value.map_err(|cause| error!(Invalid, "{about} cannot be read: {}", raw::cause(&cause)))

@@ -12,7 +12,7 @@ use super::{Layout, MAX_ELEMENTS};
 use crate::error::{Result, ensure};
 
 /// The most dimensions of an array. It is HDF5's limit.
-const MOST_DIMENSIONS: usize = 32;
+pub(crate) const MOST_DIMENSIONS: usize = 32;
 
 /// Which rank holds each element of an array of any number of dimensions.
 ///

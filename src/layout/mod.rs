@@ -15,7 +15,7 @@ use std::sync::Arc;
 pub(crate) use axis::{Axis, Overlap};
 pub(crate) use cube::Cube;
 pub use decomposition::Decomposition;
-pub(crate) use decomposition::{check_permutation, slab_grid};
+pub(crate) use decomposition::{MOST_DIMENSIONS, check_permutation, slab_grid};
 pub use grid::Grid;
 pub(crate) use index::{GlobalIndex, GlobalRange, LocalIndex, LocalRange};
 pub(crate) use matrix_axis::MatrixAxis;

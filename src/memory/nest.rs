@@ -7,7 +7,8 @@ use super::region::copy_bytes;
 use super::strided::Strided;
 
 /// The side of the square of elements that a transposition moves at a time.
-const TILE: usize = 32;
+const TILE: usize = 64;
+const CACHE_LINE: usize = 64;
 
 /// A copy between two arrays of one shape and element size.
 pub(crate) struct StridedCopy<'a> {
@@ -144,21 +145,40 @@ unsafe fn transpose<const N: usize>(along: Loop, across: Loop, from: usize, to: 
     for y in (0..across.len).step_by(TILE) {
         for x in (0..along.len).step_by(TILE) {
             let (width, height) = (TILE.min(along.len - x), TILE.min(across.len - y));
-            let (from, to) = across.advance(y, from, to);
-            let (from, to) = along.advance(x, from, to);
+            let corner = |x: usize, y: usize| {
+                let (from, to) = across.advance(y, from, to);
+                along.advance(x, from, to)
+            };
+            let (from, to) = corner(x, y);
+            let (next_from, next_to) =
+                if x + TILE < along.len { corner(x + TILE, y) } else { corner(0, y + TILE) };
             // SAFETY, for both blocks: the caller vouches for the memory, and what is read of the tile has been written.
             for (i, line) in tile[..width].iter_mut().enumerate() {
+                prefetch(along.advance(i, next_from, next_to).0, height * N);
                 let (from, _) = along.advance(i, from, to);
                 for (j, word) in line[..height].iter_mut().enumerate() {
                     word.write(unsafe { *(across.advance(j, from, to).0 as *const [u8; N]) });
                 }
             }
             for j in 0..height {
+                prefetch(across.advance(j, next_from, next_to).1, width * N);
                 let (_, to) = across.advance(j, from, to);
                 for (i, line) in tile[..width].iter().enumerate() {
                     unsafe { *(along.advance(i, from, to).1 as *mut [u8; N]) = line[j].assume_init() };
                 }
             }
         }
+    }
+}
+
+/// Asks for a row of the next tile. The rows are too short for the processor to see them coming.
+#[inline]
+fn prefetch(address: usize, len: usize) {
+    for _line in (0..len).step_by(CACHE_LINE).map(|offset| address.wrapping_add(offset)) {
+        // SAFETY: a prefetch may name any address.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line as *const i8)
+        };
     }
 }

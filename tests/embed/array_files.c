@@ -29,9 +29,9 @@ static Array arrays[MOST_ARRAYS];
 static int array_count;
 
 static const char* word(void) {
-    static char words[8][512];
+    static char words[64][512];
     static int turn;
-    char* next = words[turn++ % 8];
+    char* next = words[turn++ % 64];
     if (fscanf(script, "%511s", next) != 1 || !strcmp(next, "-")) *next = 0;
     return next;
 }

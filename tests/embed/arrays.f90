@@ -7,7 +7,7 @@ program arrays
   integer(c_int64_t), parameter :: whole(3) = [4, 5, 7]
   real(c_double), allocatable, target :: field(:, :, :), turned(:, :, :), gram(:, :)
   real(c_double) :: time, origin(3), plane(4, 7)
-  type(c_ptr) :: context, by_z, by_y, of_plane, of_gram, group, file
+  type(c_ptr) :: context, by_z, by_y, of_plane, of_gram, shifted, group, file
   integer(c_int64_t) :: z0, nz, y0, ny, x0, nx, sizes(RANKWEAVE_MAX_DIMENSIONS), starts(3), i, j, k, steps, count
   integer(c_int) :: rank, dimensions, type
   integer :: error, step
@@ -48,6 +48,11 @@ program arrays
   call try(rankweave_array_create(context, gram, [3, 1], array=of_gram))
   call try(rankweave_gemm_arrays(context, "N", "T", 2, of_plane, of_plane, 0, of_gram))
   call check(all(nint(gram) == nint(2*matmul(plane(x0 + 1:x0 + nx, :), transpose(plane)))))
+
+  call try(rankweave_array_create(context, field(2:5, 2, 1:nz), [1, 3], array=shifted))
+  call check(rankweave_gemm_arrays(context, "N", "N", 1, of_gram, of_plane, 0, shifted) == RANKWEAVE_INVALID)
+  call check(index(rankweave_error_message(), "overlaps") > 0)
+  call try(rankweave_array_destroy(shifted))
 
   do step = 1, 2
     call try(rankweave_file_begin(context, "out.h5", file))

@@ -1,12 +1,18 @@
 """Writes scripts for tests/embed/array_files.c, and runs them."""
 
+import os
 import subprocess
+import tempfile
+import unittest
+from pathlib import Path
 
 import h5py
 import numpy as np
-from harness import BACKENDS, MPIRUN, ROOT
-from test_embedding import Installed
+from harness import BACKENDS, COMMAND, MPIRUN, ROOT, JobTest
 
+# Beside the command, or where scripts/pack-gpu-suite puts it.
+LIBRARIES = Path(COMMAND).parent if Path(COMMAND).with_name("librankweave.so").exists() else ROOT / "lib"
+CUDA = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
 TYPES = ["f4", "f8", "c8", "c16", "i4", "i8", "u1", "i1", "i2", "u2", "u4", "u8", "f2"]
 CODES = {np.dtype(name): code for code, name in enumerate(TYPES, 1)}
 
@@ -25,14 +31,37 @@ def datasets(path):
     return found
 
 
-class ScriptTest(Installed):
-    program = None
+def build(program, compiler, *arguments):
+    linked = [f"-L{LIBRARIES}", f"-Wl,-rpath,{LIBRARIES}", "-lrankweave"]
+    command = [
+        compiler,
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        f"-I{ROOT}/include",
+        *arguments,
+        *linked,
+        "-o",
+        program,
+    ]
+    subprocess.run(command, cwd=program.parent, check=True)
+    return program
+
+
+@unittest.skipUnless((LIBRARIES / "librankweave.so").exists(), "the libraries have not been built")
+class ScriptTest(JobTest):
+    @classmethod
+    def setUpClass(cls):
+        folder = tempfile.TemporaryDirectory()
+        cls.addClassCleanup(folder.cleanup)
+        cuda = ["-DWITH_CUDA", f"-I{CUDA}/include", f"-L{CUDA}/lib64", f"-Wl,-rpath,{CUDA}/lib64", "-lcudart"]
+        flags = cuda if BACKENDS == ["cuda"] and CUDA.exists() else []
+        cls.program = build(
+            Path(folder.name) / "program", "mpicc", "-O1", ROOT / "tests/embed/array_files.c", *flags
+        )
 
     def setUp(self):
         super().setUp()
-        if type(self).program is None:
-            self.compile("mpicc", "-O1", ROOT / "tests/embed/array_files.c")
-            type(self).program = (self.folder / "program").rename(self.prefix / "array_files")
         self.out = self.folder / "out.h5"
         self.arrays = 0
         self.start(2)
@@ -78,9 +107,15 @@ class ScriptTest(Installed):
         (self.folder / "script").write_text("\n".join(self.lines))
         settings = [f"{key}={value}" for key, value in environment.items()]
         command = ["env", *settings, self.program, f"{runtime}; timeout=1m", "script"]
+        return self.launch(self.ranks, *command)
+
+    def launch(self, ranks, *command):
         # mpirun would wait for a second after a rank has been killed.
-        launcher = ["env", "OMPI_MCA_odls_base_sigkill_timeout=0", "DEADLINE=200", MPIRUN, "-n", str(self.ranks)]
-        return subprocess.run([*launcher, *command], cwd=self.folder, capture_output=True, text=True, check=False)
+        environment = {**os.environ, "OMPI_MCA_odls_base_sigkill_timeout": "0", "DEADLINE": "200"}
+        arguments = [MPIRUN, "-n", str(ranks), *command]
+        return subprocess.run(
+            arguments, cwd=self.folder, env=environment, capture_output=True, text=True, check=False
+        )
 
     def run_script(self, *runtime, **environment):
         done = self.try_script(*runtime, **environment)

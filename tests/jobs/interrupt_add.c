@@ -1,7 +1,7 @@
 /* Preloaded, it interferes with the calls by which an addition changes a file. They are counted on rank AT_RANK.
  *
  *     KILL_AT=N   kills that rank just before the Nth
- *     FULL_AT=N   fails every write from the Nth call on, as a full disk does
+ *     FULL_AT=N   fails every write and flush from the Nth call on, as a full disk does
  *     STATES=DIR  copies out.h5 and its journal to DIR/1, DIR/2 and so on, as a kill before each patch would leave them */
 
 #define _GNU_SOURCE
@@ -51,6 +51,7 @@ ssize_t pwrite64(int file, const void* data, size_t bytes, off64_t offset) {
 }
 
 int fsync(int file) {
-    step();
-    return NEXT(fsync)(file);
+    if (step()) return NEXT(fsync)(file);
+    errno = ENOSPC;
+    return -1;
 }

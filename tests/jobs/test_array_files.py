@@ -1,15 +1,15 @@
 """Arrays of any dimensions to and from HDF5, against numpy and h5py."""
 
+import shutil
 import unittest
 from pathlib import Path
 
 import h5py
 import numpy as np
-from array_script import CODES, TYPES, ScriptTest, counted
+from array_script import CODES, TYPES, ScriptTest, build, counted
 from harness import COMMAND, ROOT, runtimes
-from test_embedding import needs
 
-FFT = Path(COMMAND).with_name("examples") / "fft"
+FFT = ROOT / "examples/fft" if (ROOT / "examples").exists() else Path(COMMAND).with_name("examples") / "fft"
 
 
 class ArrayFiles(ScriptTest):
@@ -22,7 +22,12 @@ class ArrayFiles(ScriptTest):
         entries = []
         for axis, length in enumerate(shape):
             start, stop = sorted(self.rng.integers(0, length + 1, 2))
-            choices = [slice(None), slice(None), slice(start, stop), slice(start, None, self.rng.integers(2, 5))]
+            choices = [
+                slice(None),
+                slice(None),
+                slice(start, stop),
+                slice(start, None, self.rng.integers(2, 5)),
+            ]
             choices += [start - length] if start < length and axis < len(shape) - 1 else []
             entries.append(choices[self.rng.integers(len(choices))])
         texts = [f"{it.start}:{it.stop}:{it.step}" if isinstance(it, slice) else str(it) for it in entries]
@@ -37,7 +42,10 @@ class ArrayFiles(ScriptTest):
     def make_with_h5py(self, model, growing, **options):
         with h5py.File(self.out, "w", **options) as file:
             for number in range(6):
-                name, values = f"theirs/{number}", self.noise([1 + it for it in self.any_shape()], TYPES[2 * number])
+                name, values = (
+                    f"theirs/{number}",
+                    self.noise([1 + it for it in self.any_shape()], TYPES[2 * number]),
+                )
                 storage = {"fillvalue": 7} if values.dtype.kind != "c" else {}
                 if number > 1:
                     growing[name] = int(self.rng.integers(values.ndim))
@@ -135,10 +143,29 @@ class ArrayFiles(ScriptTest):
         self.assertEqual(self.out.stat().st_ino, before.st_ino)
         self.assertLess(self.out.stat().st_size, before.st_size + 50_000)
 
+    def test_unusual_files(self):
+        values, long_name = self.noise((6, 4), "f8"), "n" * 250
+        early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        with h5py.File(self.out, "w", libver="latest") as file:
+            file.create_dataset("implicit", data=values[:4], chunks=(2, 2), maxshape=(8, 8), dcpl=early)
+        narrow = h5py.h5p.create(h5py.h5p.FILE_CREATE)
+        narrow.set_sizes(4, 4)
+        h5py.h5f.create(bytes(self.folder / "narrow.h5"), fcpl=narrow).close()
+        self.change(values[4:], "append implicit 0")
+        self.change(values, "with_zeros large 7 2 70000 70000", path="narrow.h5", refused="outgrow")
+        for name in ["one", "other"]:
+            self.change(values, "with_array", name, path=long_name)
+        self.run_script()
+        self.assert_holds({"implicit": values})
+        self.assert_holds({}, self.folder / "narrow.h5")
+        self.assert_holds({"one": values, "other": values}, self.folder / long_name)
+
     def test_numbers_are_converted_unless_that_would_change_them(self):
         small = self.rng.integers(-100, 100, (3, 4, 5))
         with h5py.File(self.out, "w") as file:
             file["small"], file["swapped"], file["real"] = small, small.astype(">i2"), small / 4
+            file["huge"], file["null"] = small * 1e300, h5py.Empty("f8")
             file["complex"], file["matlab"] = small * 1j, small.T / 2
             file["matlab"].attrs["MATLAB_class"] = np.bytes_("double")
             file.create_dataset("lzf", data=small, compression="lzf")
@@ -149,6 +176,8 @@ class ArrayFiles(ScriptTest):
         self.read(small / 2, "matlab")
         self.read(small, "lzf")
         self.read(small.astype("u1"), "small", refused="u8")
+        self.read(small.astype("f4"), "huge", refused="large")
+        self.read(np.zeros(1), "null", refused="shape")
         self.read(small, "real", refused="f64")
         self.read(small / 1, "complex", refused="complex,")
         self.read(small[:2], "small", refused="[2,")
@@ -160,14 +189,20 @@ class ArrayFiles(ScriptTest):
         values = self.noise((4, 6), "f8")
         with h5py.File(self.out, "w") as file, h5py.File(self.folder / "other.h5", "w") as other:
             file["fixed"], file["swapped"], other["far"] = values, values.astype(">f8"), values
-            file["link"], file["beyond"] = h5py.ExternalLink("other.h5", "far"), h5py.ExternalLink("other.h5", "/")
+            file["link"], file["beyond"] = (
+                h5py.ExternalLink("other.h5", "far"),
+                h5py.ExternalLink("other.h5", "/"),
+            )
+            file["alias"] = h5py.SoftLink("/fixed")
             file.create_dataset("grows", data=values, maxshape=(None, 6))
             file.create_dataset("lzf", data=values, compression="lzf")
         (self.folder / "text.h5").write_text("mine")
         before = {path: path.read_bytes() for path in self.folder.glob("*.h5")}
         for command, word in [
             ("with_array fixed", "already"),
-            ("with_array fixed/below", "out.h5"),
+            ("with_array fixed/below", "group"),
+            ("with_slice fixed : with_slice alias :", "same"),
+            ("with_slice fixed : with_array lzf", "already"),
             ("append fixed 0", "grow"),
             ("append grows 1", "grow"),
             ("append grows 2", "axis"),
@@ -179,14 +214,14 @@ class ArrayFiles(ScriptTest):
             ("with_slice swapped :", "type"),
             ("with_slice lzf :", "filter"),
             ("with_slice link :", "link"),
-            ("with_array beyond/new", "out.h5"),
+            ("with_array beyond/new", "group"),
             ("with_array new gzip 10", "level"),
             ("with_array new chunks 1 5", "chunks"),
             ("with_zeros new 2 2 4000000000 4000000000", "large"),
             ("text_attribute absent key value", "absent"),
             ("text_attribute / rankweave_format 2", "own"),
         ]:
-            self.change(values, "with_array first gzip 4", command, refused=word)
+            self.change(-values, "with_array first gzip 4", command, refused=word)
         self.change(values, "with_array new", path="text.h5", refused="HDF5")
         self.change(values, "with_array new", path="absent/out.h5", refused="folder")
         self.change(values, "with_array new", end="write", refused="Rankweave")
@@ -198,11 +233,13 @@ class ArrayFiles(ScriptTest):
         with h5py.File(self.out, "r", locking=True):
             self.run_script()
 
-    @needs("gfortran")
+    @unittest.skipUnless(shutil.which("gfortran"), "gfortran is not installed")
     def test_from_fortran(self):
-        module = self.flags("--variable=fortran_module")
-        self.compile("mpifort", "-std=f2018", "-fcheck=all", *module, ROOT / "tests/embed/arrays.f90")
-        self.assertEqual(self.launch(3, "./program"), "passed\n" * 3)
+        sources = [ROOT / "include/rankweave.f90", ROOT / "tests/embed/arrays.f90"]
+        done = self.launch(
+            3, build(self.folder / "program", "mpifort", "-std=f2018", "-fcheck=all", *sources)
+        )
+        self.assertEqual(done.stdout, "passed\n" * 3, done.stderr)
         i, j, k = np.indices((4, 5, 7)) + 1
         field = i + 10.0 * j + 100 * k
         self.assert_holds({"u": np.stack([field, field]), "time": np.array([0.5, 1.0]), "steps": np.int64(2)})
@@ -213,7 +250,8 @@ class ArrayFiles(ScriptTest):
             field = self.random(shape, "f8")
             with h5py.File(self.folder / "in.h5", "w") as file:
                 file["u"] = field
-            self.launch(ranks, FFT, "in.h5", "out.h5", 3)
+            done = self.launch(ranks, FFT, "in.h5", "out.h5", "3")
+            self.assertEqual(done.returncode, 0, done.stderr)
             squares = sum(it**2 for it in np.ix_(*(2 * np.pi * np.fft.fftfreq(it, 1 / it) for it in shape)))
             spectrum, times = np.fft.fftn(field), 1e-4 * np.arange(1, 4)
             snapshots = np.stack([np.fft.ifftn(spectrum * np.exp(-time * squares)).real for time in times])

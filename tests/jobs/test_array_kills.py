@@ -13,7 +13,9 @@ class InterruptedAdditions(ScriptTest):
         old = {"fixed": self.noise((50, 40), "f4"), "series": self.noise((3, 900), "i2") // 4096}
         with h5py.File(self.out, "w") as file:
             file["fixed"] = old["fixed"]
-            file.create_dataset("series", data=old["series"], chunks=(4, 300), maxshape=(None, 900), compression=4)
+            file.create_dataset(
+                "series", data=old["series"], chunks=(4, 300), maxshape=(None, 900), compression=4
+            )
         self.say("begin out.h5")
         series = np.concatenate([old["series"], self.array(self.noise((2, 900), "i2") // 4096)])
         self.say("append series 0")
@@ -41,19 +43,50 @@ class InterruptedAdditions(ScriptTest):
                 self.assert_between(self.out, old, new)
                 counts_as_made = (self.folder / ".out.h5.redo").exists()
                 endings.add((rank, counts_as_made))
-                self.lines = ["begin out.h5 add"] if counts_as_made else adding
+                self.lines = [] if counts_as_made else list(adding)
+                self.read(new["series"], "series")
                 self.run_script()
                 self.assert_holds(new)
             self.assert_holds(new)
         self.assertEqual(endings, {(0, False), (0, True), (1, False)})
 
     def test_a_full_disk_leaves_the_file_as_it_was(self):
-        self.make_old()
-        original, shim = self.out.read_bytes(), self.preload("interrupt_add.c")
+        (_, new), shim = self.make_old(), self.preload("interrupt_add.c")
+        original = self.out.read_bytes()
         self.lines.insert(0, "refused space")
-        for rank, step in [(0, 1), (0, 4), (1, 1), (1, 2)]:
-            self.run_script(**shim, AT_RANK=rank, FULL_AT=step)
+        for rank, step in [(1, 1), (1, 2), *((0, step) for step in range(1, 200))]:
+            done = self.try_script(**shim, AT_RANK=rank, FULL_AT=step)
+            self.assertEqual(done.stdout, "passed\n" * 2, done.stderr)
+            if list(self.folder.glob(".*")):
+                break
             self.assertEqual(self.out.read_bytes(), original)
+        self.assertEqual([path.name for path in self.folder.glob(".*")], [".out.h5.redo"])
+        self.lines = ["begin out.h5 add"]
+        self.run_script()
+        self.assert_holds(new)
+
+    def test_replacing_attributes_keeps_the_others(self):
+        lengths = {f"key{number}": length for number, length in enumerate([3, 1, 4, 2, 6, 1, 5])}
+        with h5py.File(self.out, "w") as file:
+            file["d"] = np.arange(5)
+            for key, length in lengths.items():
+                # Each dataset keeps the header from growing where it is.
+                file["d"].attrs[key], file[key] = np.arange(length), length
+        for _ in range(60):
+            key, length = self.rng.choice(list(lengths)), self.rng.integers(2, 7)
+            lengths[key] = length
+            self.say("begin out.h5 integer_attribute d", key, length, *range(length), "add")
+        states = self.folder / "states"
+        states.mkdir()
+        self.run_script(**self.preload("interrupt_add.c"), STATES=states)
+        self.assertGreater(len(list(states.iterdir())), 60)
+        for path in [*states.glob("*/out.h5"), self.out]:
+            with self.subTest(path), h5py.File(path, "r") as file:
+                found = dict(file["d"].attrs)
+                self.assertEqual(list(found), list(lengths))
+                for values in [file["d"][()], *found.values()]:
+                    self.assert_same(values, np.arange(len(values)))
+        self.assertEqual({key: len(values) for key, values in found.items()}, lengths)
 
     def test_the_file_is_sound_between_any_two_patches(self):
         """It adds so much that heaps move, and that nodes of both kinds of B-tree split."""
@@ -70,7 +103,11 @@ class InterruptedAdditions(ScriptTest):
             self.say("append series 0")
             history.append({**history[-1], "series": np.concatenate([history[-1]["series"], row])})
             for _ in range(1 if step < 25 else 12):
-                name = "n" * self.rng.integers(1, 9) + str(self.rng.integers(1 << 16)) + ("/a/b" if step % 5 == 2 else "")
+                name = (
+                    "n" * self.rng.integers(1, 9)
+                    + str(self.rng.integers(1 << 16))
+                    + ("/a/b" if step % 5 == 2 else "")
+                )
                 history[-1][name] = np.int64(step)
                 self.say("with_integer", name, step)
             self.say("text_attribute series", f"key{step % 7}", "x" * step, "add")

@@ -59,6 +59,24 @@ class Parts(JobTest):
             with self.subTest(source=where):
                 self.assert_same(found[name], array)
 
+    def test_large_contiguous_datasets_are_read_where_they_lie(self):
+        a = self.rng.integers(-9, 9, (9, 1100)).astype("f8")
+        with h5py.File(self.folder / "other.h5", "w") as file:
+            file["far"] = a + 1
+        with h5py.File(self.folder / "in.h5", "w", userblock_size=1024) as file:
+            file["plain"], file["swapped"], file["link"] = (
+                a,
+                a.astype(">f8"),
+                h5py.ExternalLink("other.h5", "far"),
+            )
+            file.create_dataset("unwritten", a.shape, "f8", fillvalue=3)
+        expected = {"plain": a, "swapped": a, "link": a + 1, "unwritten": 0 * a + 3}
+        for grid in [[1, 1], [2, 2]]:
+            self.write_job(*(gemm({"identity": 9}, source(name), f"/{name}", grid=grid) for name in expected))
+            found = self.run_job("--set", "runtime.cut_at=5000", ranks=grid[0] * grid[1])
+            for name, values in expected.items():
+                self.assert_same(found[name], values)
+
     def test_random_parts_of_datasets_agree_with_numpy(self):
         for limit in ["64", "900", "1000000"]:
             cases = []

@@ -2,7 +2,7 @@
 
 use rand::Rng;
 use rankweave::half::bf16;
-use rankweave::ndarray::{Array2, ArrayD, Axis, stack};
+use rankweave::ndarray::{Array2, Axis, stack};
 use rankweave::{Attribute, Comm, DistArray, DistArrayMut, ErrorKind, Hdf5};
 
 use crate::data::{assert_refused, rng};
@@ -47,7 +47,7 @@ fn records_are_stacked_and_read_back_in_another_cut() {
             }
 
             let (file, both) =
-                (Hdf5::at(comm, path), stack(Axis(0), &snapshots.each_ref().map(ArrayD::view)).unwrap());
+                (Hdf5::at(comm, path), stack(Axis(0), &snapshots.each_ref().map(|it| it.view())).unwrap());
             assert_eq!(file.dims(&name).unwrap(), both.shape());
             let cut = Cut::any(&mut shared, 4, both.shape());
             let expected = cut.piece(&mut own, me, &both, &vec![0; both.ndim()]);

@@ -17,7 +17,7 @@ use crate::ranks::{first_seed, on_ranks};
 
 /// Ends a group in one of the three ways that fuse or do not.
 fn run(comm: &Comm, group: Group<'_>, way: u64) {
-    if way % 3 == 0 {
+    if way.is_multiple_of(3) {
         return group.run().unwrap();
     }
     let mut prepared = group.prepare().unwrap();
@@ -58,7 +58,7 @@ fn redistribute<T: Element + Debug>(comm: &Comm, seed: u64) {
     let array = array.permuted_axes(&axes).unwrap();
     let mut result =
         DistArrayMut::with_ghosts(comm, &to.decomposition, &to_ghosts, target.view_mut()).unwrap();
-    if seed % 7 == 0 {
+    if seed.is_multiple_of(7) {
         result.assign(array).unwrap();
     } else {
         let mut group = Group::new();

@@ -12,6 +12,7 @@ use crate::boundary::{about, ensure, exported, invalid};
 use crate::buffers::{self, Buffer};
 use crate::call::{Call, collective, recorded};
 use crate::context::{Context, check_mpi_still_runs};
+use crate::data::Rows;
 use crate::elements::with_type;
 use crate::handles::{Held, Kept, SharedHandles};
 use crate::header::{rankweave_array, rankweave_context, rankweave_matrix, rankweave_section};
@@ -27,8 +28,8 @@ pub struct Array {
     typed: Mutex<Box<dyn Any + Send>>,
     pub element: c_int,
     cut: Decomposition,
-    /// Of this rank's piece.
-    address: usize,
+    /// The bytes of this rank's piece without its ghost cells, if it can be an operand of a product. Otherwise just its start.
+    rows: Rows<u8>,
     /// Keeps the program from freeing it, if the piece is in the library's memory.
     _buffer: Option<Arc<Buffer>>,
     context: Held<Context>,
@@ -45,15 +46,15 @@ impl Array {
     fn create<T: Element>(
         context: &Held<Context>,
         element: c_int,
-        address: usize,
+        rows: Rows<u8>,
         array: DistArrayMut<'static, T>,
     ) -> Result<rankweave_array> {
-        let (cut, _buffer) = (array.decomposition().clone(), buffers::around(address));
+        let (cut, _buffer) = (array.decomposition().clone(), buffers::around(rows.start.addr()));
         ARRAYS.insert(Self {
             typed: Mutex::new(Box::new(array)),
             element,
             cut,
-            address,
+            rows,
             _buffer,
             context: context.clone(),
         })
@@ -74,15 +75,15 @@ impl Array {
         self.cut.shape().len()
     }
 
-    /// Whether both start with the same element on this rank.
-    pub fn is_at(&self, other: &Self) -> bool {
-        self.address == other.address && !self.cut.piece_shape(self.context.comm.rank()).contains(&0)
+    /// For operands of a product: whether they share a byte on this rank.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.rows.overlaps(&other.rows)
     }
 
     /// As [`of`](Self::of), for a call that a group may keep.
     fn in_call(call: &mut Call<'_>, name: &str, handle: rankweave_array) -> Result<Held<Self>> {
         let array = Self::of(call.comm(), name, handle)?;
-        call.recording.iter_mut().for_each(|recording| recording.keep_buffer_at(array.address));
+        call.recording.iter_mut().for_each(|recording| recording.keep_buffer_at(array.rows.start.addr()));
         Ok(array)
     }
 }
@@ -128,6 +129,21 @@ unsafe fn adopt<T: Element>(
     )
 }
 
+/// The [`rows`](Array::rows) of a piece that has been checked. `own` is its shape without the ghost cells.
+fn interior_rows(piece: &rankweave_section, own: &[usize], size: usize) -> Rows<u8> {
+    let nothing = Rows::line(piece.data, 0);
+    let (&[rows, cols], false) = (own, own.contains(&0)) else { return nothing };
+    let skipped =
+        |axis: usize| (piece.shape[axis] as isize - own[axis] as isize) / 2 * piece.strides[axis] as isize;
+    let start = nothing.start.wrapping_offset(skipped(0) + skipped(1));
+    let (down, across) = (piece.strides[0] as usize, piece.strides[1] as usize);
+    if cols == 1 || across == size {
+        Rows { start, rows, width: cols * size, pitch: down }
+    } else {
+        Rows { start, rows: cols, width: rows * size, pitch: across }
+    }
+}
+
 /// The output for a new array, which is null until that has been made.
 unsafe fn cleared<'a>(array: *mut rankweave_array) -> Result<&'a mut rankweave_array> {
     // SAFETY: see the crate's contract.
@@ -164,7 +180,11 @@ exported! {
         let mut types = [element, -element];
         context.comm.all_reduce(&mut types, weave::Reduction::Max)?;
         ensure!(types[0] == -types[1], "the ranks disagree on `type`");
-        *handle = with_type!(reduced element, T => Array::create(&context, element, piece.data.addr(), adopt::<T>(&context, piece, grid, ghosts)?))?;
+        *handle = with_type!(reduced element, T => {
+            let array = adopt::<T>(&context, piece, grid, ghosts)?;
+            let rows = interior_rows(piece, &array.decomposition().piece_shape(context.comm.rank()), size_of::<T>());
+            Array::create(&context, element, rows, array)
+        })?;
         Ok(())
     }
 
@@ -173,8 +193,11 @@ exported! {
         let (handle, checked) = context.check(|| Ok((cleared(handle)?, Matrix::new(&context.comm, "matrix", matrix)?)))?;
         // The array keeps the context.
         let comm: &'static Comm = &*std::ptr::from_ref(&context.comm);
-        let (element, address) = (checked.element(), (*matrix).data.addr());
-        *handle = with_type!(reduced element, T => Array::create(&context, element, address, checked.view::<T>(comm)?.into()))?;
+        let element = checked.element();
+        *handle = with_type!(reduced element, T => {
+            let array = checked.view::<T>(comm)?.into();
+            Array::create(&context, element, checked.tile::<T>(comm.rank()).bytes(), array)
+        })?;
         Ok(())
     }
 

@@ -19,6 +19,10 @@ pub struct Rows<T> {
     pub pitch: usize,
 }
 
+// SAFETY, for both: it only names addresses.
+unsafe impl<T> Send for Rows<T> {}
+unsafe impl<T> Sync for Rows<T> {}
+
 impl<T: Element> Rows<T> {
     /// One row.
     #[inline]

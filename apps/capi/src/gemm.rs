@@ -82,7 +82,7 @@ impl Operand for Held<Array> {
     }
 
     fn overlaps(&self, other: &Self) -> bool {
-        self.is_at(other)
+        Array::overlaps(self, other)
     }
 
     unsafe fn with_view<T: Element, R>(

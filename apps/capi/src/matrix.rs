@@ -101,7 +101,7 @@ impl Matrix {
     }
 
     /// The memory of this rank's tile, up to the end of the part that is used.
-    fn tile<T: Element>(&self, rank: usize) -> Rows<T> {
+    pub fn tile<T: Element>(&self, rank: usize) -> Rows<T> {
         let [height, breadth] = self.layout.tile_shape(rank);
         let (rows, width) = if self.is_column_major { (breadth, height) } else { (height, breadth) };
         Rows { start: self.given.data.cast(), rows, width, pitch: self.given.ld as usize }

@@ -13,6 +13,7 @@ use crate::io::cell::Cell;
 use crate::io::raw::{self, Buffer};
 use crate::io::selection::Stripes;
 use crate::io::slice::{Positions, Slice};
+use crate::layout::MOST_DIMENSIONS;
 
 /// The most bytes in a chunk whose shape the program leaves open. It fits the cache that readers have by default.
 const LARGEST_CHUNK: usize = 1 << 20;
@@ -43,6 +44,13 @@ pub(super) struct Chunking {
     pub gzip: Option<u32>,
     /// The bytes of an element that nobody has written.
     pub fill: Vec<u8>,
+}
+
+/// A dataset that an addition has changed. Links may give it several names.
+pub(super) struct Touched {
+    token: hdf5::LocationToken,
+    name: String,
+    is_written: bool,
 }
 
 /// An error of HDF5's outside, and inside it one that continues a sentence that names the dataset.
@@ -77,6 +85,7 @@ impl Change<'_> {
         let (grows, dims) = self.growth().map_or((None, self.shape()), |(axis, dims)| (Some(axis), dims));
         let bytes = dims.iter().try_fold(size, |bytes, &len| bytes.checked_mul(len.max(1)));
         ensure!(bytes.is_some_and(|bytes| bytes < 1 << 62), "would be too large, with the sizes {dims:?}");
+        ensure!(dims.len() <= MOST_DIMENSIONS, "cannot have more than {MOST_DIMENSIONS} dimensions");
         ensure!(gzip.is_none_or(|level| level <= 9), "cannot have a gzip level above 9");
         ensure!(
             chunk.as_ref().is_none_or(|chunk| chunk.len() == dims.len() && !chunk.contains(&0)),
@@ -170,8 +179,8 @@ impl Change<'_> {
         Ok(form.map(|form| Room { dims, old_dims: is_old.then_some(old_dims), positions, form }))
     }
 
-    /// `is_declared` says that this addition has made the dataset, of zeros.
-    pub(super) fn make_room(&self, editor: &Editor, is_declared: bool) -> Result<Room> {
+    /// `earlier` has the datasets of the addition's earlier changes, and gets this one's.
+    pub(super) fn make_room(&self, editor: &Editor, earlier: &mut Vec<Touched>) -> Result<Room> {
         let about = |why| error!(Invalid, "the dataset {} {why}", self.name);
         let exists = editor.edit(|file| Ok(file.link_exists(&self.name)))?;
         match (&self.part, exists) {
@@ -184,16 +193,35 @@ impl Change<'_> {
                 // A group's heap of names may move as it grows, and a new group must not take its old place.
                 for (end, _) in self.name.match_indices('/').skip(1) {
                     let group = &self.name[..end];
-                    editor.edit(|file| {
-                        if file.link_exists(group) { Ok(()) } else { file.create_group(group).map(drop) }
-                    })?;
+                    let open = |file: &hdf5::File| match file.link_exists(group) {
+                        true => Ok(file.group(group).is_ok()),
+                        false => file.create_group(group).map(|_| true),
+                    };
+                    ensure!(
+                        editor.edit(open)?,
+                        "the dataset {} cannot be made: {group} is no group of the file",
+                        self.name
+                    );
                 }
                 editor.edit(|file| self.create(file, editor.has_clean_space))?.map_err(about)?;
             }
         }
-        let room = editor.edit(|file| match file.dataset(&self.name) {
-            Ok(dataset) => self.room_in(&dataset, exists && !is_declared),
-            Err(_) => Ok(Err(error!(Invalid, "is a group, or a link that leads out of the file"))),
+        let room = editor.edit(|file| {
+            let Ok(dataset) = file.dataset(&self.name) else {
+                return Ok(Err(error!(Invalid, "is a group, or a link that leads out of the file")));
+            };
+            let token = dataset.loc_info()?.token;
+            let same = earlier.iter().rfind(|other| other.token == token);
+            if let Some(Touched { name, is_written: true, .. }) = same {
+                return Ok(Err(error!(Invalid, "is the same as {name}, and can be listed only once")));
+            }
+            let room = self.room_in(&dataset, exists && same.is_none());
+            earlier.push(Touched {
+                token,
+                name: self.name.clone(),
+                is_written: !matches!(self.data, Data::Zeros(_)),
+            });
+            room
         });
         room?.map_err(about)
     }

@@ -3,19 +3,19 @@
 use std::fmt;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hdf5::OpenMode;
 use hdf5::file::FileSpaceStrategy;
 
+use super::change::Note;
 use super::driver::{SharedOverlay, open_overlay};
-use super::journal::Journal;
 use super::overlay::{Overlay, Placing};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::destination::unwritable;
-use crate::io::{lookup, raw};
+use crate::io::redo::Journal;
+use crate::io::{attributes, lookup, raw};
 
 /// A chunk that needs a place in the file.
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -24,24 +24,6 @@ pub(super) struct Unplaced {
     pub origin: Vec<usize>,
     /// The bytes that are stored.
     pub len: usize,
-}
-
-/// A file that no other program is writing with HDF5 or Rankweave, and that no interrupted addition has left half patched.
-pub(super) struct Locked(File);
-
-impl Locked {
-    /// It takes the lock that HDF5 takes. Where the file system has no locks, it goes on without.
-    pub fn open(path: &Path) -> Result<Self> {
-        let refused = |why: &dyn fmt::Display| unwritable(ErrorKind::Invalid, path, why);
-        let file = File::options().read(true).write(true).open(path).map_err(|cause| refused(&cause))?;
-        // SAFETY: the file is open.
-        let has_lock = unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) } == 0;
-        if !has_lock && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock {
-            return Err(refused(&"a program has it open"));
-        }
-        Journal::beside(path).recover(&file).map_err(|cause| unwritable(ErrorKind::Io, path, &cause))?;
-        Ok(Self(file))
-    }
 }
 
 /// Whether HDF5 would put new things into the old part of a file, as it does if that records its free space.
@@ -55,7 +37,7 @@ pub(super) struct Editor {
     /// The name for messages.
     path: PathBuf,
     overlay: SharedOverlay,
-    /// Present until a change in place is committed.
+    /// Present for a change in place.
     journal: Option<Journal>,
     /// Whether space that HDF5 allocates holds zeros.
     pub has_clean_space: bool,
@@ -74,8 +56,8 @@ impl Editor {
         })
     }
 
-    /// For a file that stays as it is until the [`commit`](Self::commit).
-    pub fn in_place(path: &Path, Locked(file): Locked) -> Result<Self> {
+    /// For a locked file that stays as it is until the [`commit`](Self::commit).
+    pub fn in_place(path: &Path, file: File) -> Result<Self> {
         let (journal, failed) = (Journal::beside(path), |cause| unwritable(ErrorKind::Io, path, &cause));
         let len = file.metadata().map_err(failed)?.len();
         let overlay = Arc::new(Overlay::new(file, len).into());
@@ -103,7 +85,7 @@ impl Editor {
                 let mut overlay = self.overlay.lock();
                 overlay.end = overlay.end.max(overlay.kept);
             }
-            let outcome = change(&file);
+            let outcome = change(&file).and_then(|value| self.check_length(&file).map(|()| value));
             let closed = file.close();
             outcome.and_then(|value| closed.map(|()| value))
         });
@@ -111,6 +93,36 @@ impl Editor {
             Some(failure) => Err(self.failed(&failure)),
             None => outcome.map_err(|cause| unwritable(ErrorKind::Invalid, &self.path, &raw::cause(&cause))),
         }
+    }
+
+    /// HDF5 would store an address that is too long for the file without its upper bytes.
+    fn check_length(&self, file: &hdf5::File) -> hdf5::Result<()> {
+        let sizes = file.fcpl()?.get_sizes()?;
+        let bytes = (sizes.sizeof_addr as u32).min(sizes.sizeof_size as u32);
+        match self.overlay.lock().end.checked_shr(8 * bytes) {
+            None | Some(0) => Ok(()),
+            Some(_) => Err(format!("it would outgrow its addresses and lengths of {bytes} bytes").into()),
+        }
+    }
+
+    /// Sets an attribute. Returns false if the patches for that cannot be ordered safely.
+    pub fn annotate(&self, Note { object, key, value }: &Note) -> Result<bool> {
+        let before = self.overlay.lock().held_headers();
+        let has_deleted = self.edit(|file| {
+            let holder = attributes::holder(file, object)?;
+            match holder.attr(key).ok().map(|old| attributes::overwrite(&old, value)).transpose()? {
+                Some(true) => Ok(false),
+                Some(false) => holder
+                    .delete_attr(key)
+                    .and_then(|()| attributes::annotate(&holder, key, value))
+                    .map(|()| true),
+                None => attributes::annotate(&holder, key, value).map(|()| false),
+            }
+        })?;
+        // After a deletion, HDF5 may move other messages between the blocks of the object's header.
+        let changed =
+            self.overlay.lock().held_headers().iter().filter(|block| !before.contains(block)).count();
+        Ok(!has_deleted || changed <= 1)
     }
 
     fn failed(&self, why: &dyn fmt::Display) -> Error {
@@ -159,9 +171,9 @@ impl Editor {
     }
 
     /// The work that makes the changes part of the file. All ranks' data must be on the disk when it starts.
-    pub fn commit(&mut self) -> Result<impl FnOnce() -> io::Result<()> + Send + use<>> {
+    pub fn commit(&self) -> Result<impl FnOnce() -> io::Result<()> + Send + use<>> {
         let length_size = self.edit(|file| Ok(file.fcpl()?.get_sizes()?.sizeof_size as usize))?;
-        let (journal, overlay) = (self.journal.take(), self.overlay.clone());
+        let (journal, overlay) = (self.journal.clone(), self.overlay.clone());
         Ok(move || {
             let mut overlay = overlay.lock();
             let patches = overlay.take_patches(length_size)?;
@@ -170,13 +182,9 @@ impl Editor {
     }
 
     /// Takes back a change in place that has not been committed. No rank may be writing.
-    pub fn cancel(&mut self) {
+    pub fn cancel(&self) {
         let overlay = self.overlay.lock();
-        if let Some(journal) = self.journal.take()
-            && overlay.file.set_len(overlay.kept).is_ok()
-        {
-            journal.cancel();
-        }
+        self.journal.iter().for_each(|journal| journal.cancel(&overlay.file, overlay.kept));
     }
 }
 

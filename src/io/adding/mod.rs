@@ -2,7 +2,7 @@
 //!
 //! An addition is a transaction. HDF5 runs on rank 0 alone, over an [`overlay`] of the file, and says where the elements
 //! go. All ranks write them there, past the file's old end. Only then does rank 0 patch the few old structures that
-//! must point to the new, behind a redo [`journal`]. `docs/arrays.md` has the limits.
+//! must point to the new, behind a [`redo`] journal. `docs/arrays.md` has the limits.
 
 mod change;
 mod chunks;
@@ -10,14 +10,13 @@ mod contiguous;
 mod dataset;
 mod driver;
 mod editor;
-mod journal;
 mod overlay;
 mod writer;
 
 use std::path::Path;
 
 pub(super) use change::{Change, Data, Note, Part, Storage};
-use editor::{Editor, Locked, reuses_space};
+use editor::{Editor, reuses_space};
 use writer::Writer;
 
 use super::attributes::Attribute;
@@ -25,6 +24,7 @@ use super::compression::Compression;
 use super::destination::{Destination, unwritable};
 use super::io_task::IoTask;
 use super::output::Output;
+use super::redo;
 use crate::comm::Comm;
 use crate::error::{ErrorKind, Result};
 
@@ -35,9 +35,12 @@ pub(super) struct Addition<'c, 'a> {
     pub notes: &'c [Note],
 }
 
-/// How a file is added to.
-#[derive(serde::Serialize, serde::Deserialize)]
+/// How a file is written.
+#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 enum Way {
+    /// As a new file, which may replace an earlier output.
+    Replacing,
+    /// As a new file, whose name must stay free.
     New,
     InPlace,
     InCopy,
@@ -46,7 +49,7 @@ enum Way {
 impl Addition<'_, '_> {
     /// Writes a new file, which replaces an earlier output of that name once it is whole.
     pub fn write(&self, path: &Path) -> Result<()> {
-        self.in_draft(path, false)
+        self.in_draft(path, Way::Replacing)
     }
 
     /// Adds to a file, which is created if there is none.
@@ -57,28 +60,23 @@ impl Addition<'_, '_> {
             if !path.exists() {
                 return Ok((path, Way::New));
             }
-            locked = Some(Locked::open(&path)?);
+            locked = Some(redo::open_locked(&path)?);
             let way = if reuses_space(&path)? { Way::InCopy } else { Way::InPlace };
             Ok((path, way))
         })?;
-        match way {
-            Way::New => self.in_draft(&path, false),
-            Way::InCopy => self.in_draft(&path, true),
-            Way::InPlace => {
-                let mut editor = None;
-                let begin =
-                    || locked.map(|file| Editor::in_place(&path, file)).transpose().map(|it| editor = it);
-                let outcome = self
-                    .comm
-                    .on_first("begin to add", begin)
-                    .and_then(|()| self.in_place(&path, &mut editor));
-                // After a timeout another rank may still be writing. The next addition then cleans up.
-                if outcome.as_ref().is_err_and(|failure| failure.is_agreed()) {
-                    editor.iter_mut().for_each(Editor::cancel);
-                }
-                outcome
-            }
+        if way != Way::InPlace {
+            return self.in_draft(&path, way);
         }
+        // The editor holds the lock to the end.
+        let mut editor = None;
+        let begin = || locked.map(|file| Editor::in_place(&path, file)).transpose().map(|it| editor = it);
+        let is_done =
+            self.comm.on_first("begin to add", begin).and_then(|()| self.in_place(&path, editor.as_ref()));
+        // After a timeout another rank may still be writing. The next addition then cleans up.
+        if is_done.as_ref().map_or_else(|failure| failure.is_agreed(), |is_done| !is_done) {
+            editor.iter().for_each(Editor::cancel);
+        }
+        if is_done? { Ok(()) } else { self.in_draft(&path, Way::InCopy) }
     }
 
     /// Does `work` on each rank that has any. It has no time limit, as it lasts as long as the disk needs.
@@ -94,18 +92,26 @@ impl Addition<'_, '_> {
         task.finish(self.comm)
     }
 
-    fn in_place(&self, path: &Path, editor: &mut Option<Editor>) -> Result<()> {
-        let writer = Writer::new(self.comm, path, path, editor.as_ref())?;
-        writer.write_all(self.changes, self.notes)?;
+    /// Returns false if it cannot be done safely.
+    fn in_place(&self, path: &Path, editor: Option<&Editor>) -> Result<bool> {
+        let writer = Writer::new(self.comm, path, path, editor)?;
+        if !writer.write_all(self.changes, self.notes)? {
+            return Ok(false);
+        }
         let file = writer.into_file();
         // Each node has a page cache of its own.
         self.on_disk(path, Some(move || file.sync_all()))?;
-        let commit = self.comm.agree_on("commit", editor.as_mut().map(Editor::commit).transpose())?;
-        self.on_disk(path, commit)
+        let commit = self.comm.agree_on("commit", editor.map(Editor::commit).transpose())?;
+        self.on_disk(path, commit).map(|()| true)
     }
 
-    fn in_draft(&self, path: &Path, is_copy: bool) -> Result<()> {
-        let find = || Ok((Destination::new(path, Vec::new(), is_copy.then_some(true))?, None));
+    fn in_draft(&self, path: &Path, way: Way) -> Result<()> {
+        let is_copy = way == Way::InCopy;
+        let find = || {
+            let mut destination = Destination::new(path, Vec::new(), is_copy.then_some(true))?;
+            destination.must_be_free = way == Way::New;
+            Ok((destination, None))
+        };
         let output = Output::create(self.comm, &[("job", Attribute::Text(String::new()))], &[], &[], find)?;
         let (is_first, draft) = (self.comm.rank() == 0, output.unfinished());
         if is_copy {

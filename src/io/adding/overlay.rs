@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use hdf5_sys::h5f::H5F_mem_t as Kind;
 
-use super::journal::Patch;
+use crate::io::redo::Patch;
 
 /// A write that is held back.
 struct Held {
@@ -70,7 +70,9 @@ impl Overlay {
             && kind == Kind::H5FD_MEM_DRAW
             && placing.len == bytes.len()
         {
-            return placing.addresses.push(address);
+            placing.addresses.push(address);
+            // HDF5 may have filled the chunk as the dataset grew.
+            return self.forget(address..address + bytes.len() as u64);
         }
         self.held.iter_mut().for_each(|held| copy_overlap(bytes, address, &mut held.bytes, held.address));
         if address >= self.kept {
@@ -79,6 +81,26 @@ impl Overlay {
         } else if !self.held.iter().any(|held| held.address == address && held.bytes.len() == bytes.len()) {
             self.held.push(Held { kind, address, bytes: bytes.into() });
         }
+    }
+
+    /// Drops what is held back for these addresses.
+    fn forget(&mut self, range: std::ops::Range<u64>) {
+        let meets = |held: &mut Held| {
+            held.address < range.end && range.start < held.address + held.bytes.len() as u64
+        };
+        for Held { kind, address, bytes } in Vec::from_iter(self.held.extract_if(.., meets)) {
+            let before =
+                bytes.get(..range.start.saturating_sub(address) as usize).map(|bytes| (address, bytes));
+            let after = bytes.get((range.end - address) as usize..).map(|bytes| (range.end, bytes));
+            let rest = before.into_iter().chain(after).filter(|(_, bytes)| !bytes.is_empty());
+            self.held.extend(rest.map(|(address, bytes)| Held { kind, address, bytes: bytes.into() }));
+        }
+    }
+
+    /// The address and the bytes of each old block of an object header that HDF5 has written.
+    pub fn held_headers(&self) -> Vec<(u64, Vec<u8>)> {
+        let headers = self.held.iter().filter(|held| held.kind == Kind::H5FD_MEM_OHDR);
+        headers.map(|held| (held.address, held.bytes.clone())).collect()
     }
 
     /// Gives the file the length that HDF5 has allocated.

@@ -17,7 +17,7 @@ use crate::comm::{Agreement, Comm};
 use crate::error::{Error, ErrorKind, Result};
 use crate::io::destination::unwritable;
 use crate::io::rounds::Rounds;
-use crate::io::{attributes, file_system, raw};
+use crate::io::{file_system, raw};
 use crate::memory::Region;
 use crate::progress;
 use crate::transport::{decode, encode};
@@ -55,24 +55,31 @@ impl<'w> Writer<'w> {
         self.editor.expect("rank 0 has the editor")
     }
 
-    pub fn write_all(&self, changes: &[Change<'_>], notes: &[Note]) -> Result<()> {
-        for (index, change) in changes.iter().enumerate() {
-            let is_declared = changes[..index].iter().any(|earlier| earlier.name == change.name);
-            let room =
-                self.comm.on_first("make room in a file", || change.make_room(self.editor(), is_declared))?;
-            match &change.data {
-                Data::Array(piece) => self.write(&change.name, &room, piece)?,
+    /// Returns false, with no element written, if the file cannot be changed in place.
+    pub fn write_all(&self, changes: &[Change<'_>], notes: &[Note]) -> Result<bool> {
+        // All that may be refused comes before the first element, which may overwrite an old one.
+        let (mut touched, mut rooms) = (Vec::new(), Vec::new());
+        for change in changes {
+            rooms.push(
+                self.comm
+                    .on_first("make room in a file", || change.make_room(self.editor(), &mut touched))?,
+            );
+        }
+        let annotate =
+            || notes.iter().try_fold(true, |is_safe, note| Ok(is_safe && self.editor().annotate(note)?));
+        if !self.comm.on_first("set attributes", annotate)? {
+            return Ok(false);
+        }
+        for (Change { name, data, .. }, room) in changes.iter().zip(&rooms) {
+            match data {
+                Data::Array(piece) => self.write(name, room, piece)?,
                 Data::Scalar(bytes) => {
-                    self.write(&change.name, &room, &Piece::on_first(self.comm, Region::of(bytes))?)?
+                    self.write(name, room, &Piece::on_first(self.comm, Region::of(bytes))?)?
                 }
                 Data::Zeros(_) => {}
             }
         }
-        self.comm.on_first("set attributes", || {
-            notes.iter().try_for_each(|Note { object, key, value }| {
-                self.editor().edit(|file| attributes::replace(&attributes::holder(file, object)?, key, value))
-            })
-        })
+        Ok(true)
     }
 
     fn write(&self, name: &str, room: &Room, piece: &Piece<'_>) -> Result<()> {
