@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::view::Stored;
 use crate::collective::{SendRecv, Share, Shuffle};
 use crate::comm::{Agreement, Comm};
 use crate::error::{Result, ensure};
@@ -23,7 +22,7 @@ pub(crate) struct Piece<'a> {
     /// The ghost cells on either side of each axis.
     pub ghosts: Vec<usize>,
     /// The axes from the slowest in memory to the fastest, on most ranks. All have the same list.
-    order: Vec<usize>,
+    pub(super) order: Vec<usize>,
 }
 
 /// A shuffle, or why there is none, with the text by which the ranks see that they make the same call.
@@ -222,16 +221,5 @@ impl<'a> Piece<'a> {
     pub fn scattering(&self, blocks: &[Option<Vec<Range<usize>>>], memory: &Strided<'a>) -> Shuffle<'a> {
         let SendRecv { send, recv } = self.gathering(blocks, memory).shares;
         Shuffle { shares: SendRecv { send: recv, recv: send }, is_in_place: false }
-    }
-}
-
-impl<'a> From<Stored<'a>> for Piece<'a> {
-    fn from(stored: Stored<'a>) -> Self {
-        let order = if stored.is_transposed { vec![1, 0] } else { vec![0, 1] };
-        let mut memory = Strided::of_rows(stored.tile.region, stored.tile.size);
-        // An empty tile's region may have any shape.
-        memory.dims.iter_mut().zip(stored.tile.shape()).for_each(|(dim, len)| dim.len = len);
-        let (comm, cut) = (stored.tile.comm.clone(), Decomposition::from(&stored.layout()));
-        Self { comm, cut, memory: memory.permuted(&order), ghosts: vec![0, 0], order }
     }
 }

@@ -12,7 +12,7 @@ use crate::comm::{Agreement, Comm};
 use crate::device::{View, ViewMut, bounded};
 use crate::element::{Element, ScalarType};
 use crate::error::{Result, ensure, error};
-use crate::layout::{GlobalRange, Layout};
+use crate::layout::{Decomposition, GlobalRange, Layout};
 use crate::memory::{Dim, Geometry, Region, Strided};
 use crate::progress;
 
@@ -125,6 +125,17 @@ fn as_tile<'a>(region: Region<'a>, size: usize, [rows, cols]: [usize; 2]) -> Res
     }
     check_shape((height, width / size), "this rank's tile", [rows, cols])?;
     Ok(Orders::only_row_major(region))
+}
+
+impl<'a> From<Stored<'a>> for Piece<'a> {
+    fn from(stored: Stored<'a>) -> Self {
+        let order = if stored.is_transposed { vec![1, 0] } else { vec![0, 1] };
+        let mut memory = Strided::of_rows(stored.tile.region, stored.tile.size);
+        // An empty tile's region may have any shape.
+        memory.dims.iter_mut().zip(stored.tile.shape()).for_each(|(dim, len)| dim.len = len);
+        let (comm, cut) = (stored.tile.comm.clone(), Decomposition::from(&stored.layout()));
+        Self { comm, cut, memory: memory.permuted(&order), ghosts: vec![0, 0], order }
+    }
 }
 
 /// A shared borrow of a [`DistMatrix`](crate::DistMatrix), of a sub-matrix, or of the caller's own tiles.

@@ -36,6 +36,13 @@ fn places(home: &Path, file: &str) -> Vec<PathBuf> {
     as_given.into_iter().chain(folders.map(|folder| folder.join(relative))).collect()
 }
 
+/// HDF5 opens the parts of a virtual dataset that may grow by itself, with its default locking. It then refuses to open
+/// them again without that.
+fn open_part(path: &Path) -> Option<hdf5::File> {
+    let with_default_locking = || hdf5::FileBuilder::new().with_fapl(|list| list.sec2()).open(path).ok();
+    open(path).ok().or_else(|| path.is_file().then(with_default_locking)?)
+}
+
 /// `path`, and the files that a dataset in it may take its values from: through an external link, as a
 /// virtual dataset at any depth, or as raw external storage.
 pub(crate) fn files_behind(path: &Path, name: &str) -> Vec<PathBuf> {
@@ -80,7 +87,7 @@ pub(super) fn check_parts(dataset: &Dataset, taken: &[Positions]) -> Result<()> 
             let lost = |how: &str| {
                 error!(Invalid, "is a virtual dataset whose part {} in {} {how}", source.dataset, source.file)
             };
-            let file = places(&home, &source.file).iter().find_map(|path| open(path).ok());
+            let file = places(&home, &source.file).iter().find_map(|path| open_part(path));
             let file = file.ok_or_else(|| lost("is lost: that file is missing or cannot be read"))?;
             let part =
                 file.dataset(&source.dataset).map_err(|_| lost("is lost: the file has no such dataset"))?;
@@ -151,7 +158,7 @@ pub(super) fn chunk_of(dataset: &Dataset) -> Option<Chunk> {
     own(dataset).or_else(|| {
         let VirtualSource { file, dataset: name, .. } =
             virtual_sources(&*dataset.dcpl().ok()?).into_iter().next()?;
-        let file = places(Path::new(&dataset.filename()), &file).iter().find_map(|path| open(path).ok())?;
+        let file = places(Path::new(&dataset.filename()), &file).iter().find_map(|path| open_part(path))?;
         let mut chunk = own(&file.dataset(&name).ok()?)?;
         chunk.dims.reverse();
         chunk.dims.resize(dataset.ndim(), 1);

@@ -136,7 +136,10 @@ static void sections(void) {
     REFUSED(rankweave_group_send(group, MPI_PROC_NULL, -1, F64, grid, 1), "`tag`");
     OK(rankweave_group_send(group, MPI_PROC_NULL, 0, F64, NULL, 5));
     odd = column;
-    REFUSED(rankweave_group_all_reduce(group, SUM, F64 + STRIDED, &odd, size), "cannot take in a group");
+    odd.data = grid[size - 1];
+    odd.strides[0] = -odd.strides[0];
+    REFUSED(rankweave_group_broadcast(group, 0, F64 + STRIDED, &odd, size), "cannot take in a group");
+    odd = column;
 
     /* Two columns of one array do not overlap, but the rest of a column does. */
     odd.data = grid[1];

@@ -143,7 +143,7 @@ static void draw(Operation* op) {
         break;
     case BROADCAST: op->recv = lay_out(op, op->count, op->unit); break;
     case ALL_REDUCE:
-    case REDUCE: op->recv = lay_out(op, op->count, NO_GAPS); break;
+    case REDUCE: op->recv = lay_out(op, op->count, ANY_GAPS); break;
     case REDUCE_SCATTER:
         op->has_offsets = 0;
         memcpy(op->send_counts, op->counts[0], sizeof op->send_counts);

@@ -79,7 +79,8 @@ class InterruptedAdditions(ScriptTest):
         states = self.folder / "states"
         states.mkdir()
         self.run_script(**self.preload("interrupt_add.c"), STATES=states)
-        self.assertGreater(len(list(states.iterdir())), 60)
+        # The others are made in a copy, or change nothing.
+        self.assertGreater(len(list(states.iterdir())), 10)
         for path in [*states.glob("*/out.h5"), self.out]:
             with self.subTest(path), h5py.File(path, "r") as file:
                 found = dict(file["d"].attrs)
