@@ -78,6 +78,11 @@ pub(super) fn open_with_cache(path: &Path, mode: OpenMode, chunk: Option<usize>)
     builder.open_as(path, mode)
 }
 
+/// Creates a file as [`open`] does, with the structures of HDF5's earliest format.
+pub(super) fn create_earliest(path: &Path) -> hdf5::Result<File> {
+    FileBuilder::new().with_fapl(|list| list.sec2().file_locking(false).libver_earliest()).create(path)
+}
+
 /// Whether the ranks can open this file together.
 ///
 /// MPI-IO reads a colon as the end of a driver's name, and Open MPI's overruns a buffer on a long path.

@@ -92,7 +92,9 @@ pub(super) fn usual_type(cell: Cell) -> hdf5::Result<Option<Datatype>> {
 /// Creates the file with every dataset contiguous and allocated early, so that writing one changes nothing else in the
 /// file. A dataset's offset depends only on the slots before it.
 pub(super) fn lay_out(path: &Path, origin: &[(&str, Attribute)], slots: &[Slot]) -> hdf5::Result<Extents> {
-    let (file, mut extents) = (raw::open(path, OpenMode::Create)?, Extents::new());
+    // A file with no slots is one that is added to. The others keep the library's default, which their drafts' offsets depend on.
+    let file = if slots.is_empty() { raw::create_earliest(path) } else { raw::open(path, OpenMode::Create) }?;
+    let mut extents = Extents::new();
     for slot in slots {
         let Elements { cell, datatype, .. } = &slot.elements;
         let is_plain = datatype.is_none();

@@ -193,7 +193,8 @@ fn register() -> hid_t {
 /// Opens the HDF5 file that `overlay` holds, to change it.
 pub(super) fn open_overlay(overlay: &SharedOverlay) -> hdf5::Result<File> {
     static DRIVER: OnceLock<hid_t> = OnceLock::new();
-    let access = hdf5::plist::FileAccess::build().finish()?;
+    // The earliest structures are those whose patches can be ordered. HDF5 2 no longer takes them by default.
+    let access = hdf5::plist::FileAccess::build().libver_earliest().finish()?;
     // SAFETY: the list is live, HDF5 copies the pointer, and the new id is given one owner.
     sync(|| unsafe {
         let driver = h5check(*DRIVER.get_or_init(register))?;
