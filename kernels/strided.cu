@@ -40,12 +40,13 @@ struct Addresses {
 __device__ Addresses locate(const Nest& nest, int first, unsigned number) {
     Addresses at = {nest.from, nest.to};
 #pragma unroll
-    for (int loop = first; loop < LOOPS; loop++) {
-        if (number == 0) break;
-        const unsigned rest = number / nest.lens[loop], index = number - rest * nest.lens[loop];
-        at.from += index * nest.from_steps[loop];
-        at.to += index * nest.to_steps[loop];
-        number = rest;
+    for (int loop = 0; loop < LOOPS; loop++) {
+        if (loop >= first && number != 0) {
+            const unsigned rest = number / nest.lens[loop], index = number - rest * nest.lens[loop];
+            at.from += index * nest.from_steps[loop];
+            at.to += index * nest.to_steps[loop];
+            number = rest;
+        }
     }
     return at;
 }
