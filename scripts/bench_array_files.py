@@ -13,9 +13,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import h5py
 import numpy as np
-from bench_chunks import Case, bands, best_read, cases, cpu_seconds, report
+from bench_chunks import Case, bands, best_read, cases, cpu_seconds, open_tuned, report
 from numpy.typing import NDArray
 
 # Of rankweave.h.
@@ -73,7 +72,7 @@ class Library:
 
 
 def write_with_h5py(path: Path, case: Case, data: NDArray[np.float64], chunks: int) -> None:
-    with h5py.File(path, "w") as file:
+    with open_tuned(path, "w", case) as file:
         storage = {"chunks": case.chunk, "compression": case.compression, "shuffle": bool(case.compression)}
         dataset = file.create_dataset("A", case.shape, "f8", **storage)
         for rows in bands(case, chunks):
@@ -105,10 +104,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("library", type=Path)
     parser.add_argument("--scale", type=int, default=1)
+    parser.add_argument("--only", default="", help="a pattern for the names of the cases")
     arguments = parser.parse_args()
     library = Library(arguments.library.resolve())
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        for case in cases(arguments.scale):
+        for case in cases(arguments.scale, arguments.only):
             measure(Path(folder), library, case)
     library.close()
 

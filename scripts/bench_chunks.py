@@ -9,6 +9,7 @@ job that does nothing. h5py's are the least of several access patterns. It print
 import argparse
 import json
 import math
+import re
 import resource
 import subprocess
 import tempfile
@@ -33,9 +34,10 @@ class Case:
     compression: str | None
 
 
-def cases(scale: int) -> list[Case]:
+def cases(scale: int, only: str) -> list[Case]:
+    """Those whose names match the pattern `only`."""
     tall, long = 20_000 * scale, 600_000 * scale
-    return [
+    every = [
         Case("column chunks, gzip", (4 * tall, 1000), (4 * tall, 1), "gzip"),
         Case("column chunks", (tall, 1000), (tall, 1), None),
         Case("row chunks", (long, 8), (1, 8), None),
@@ -43,6 +45,12 @@ def cases(scale: int) -> list[Case]:
         Case("one chunk, gzip", (tall, 1000), (tall, 1000), "gzip"),
         Case("time series as a matrix, gzip", (tall, 25, 40), (tall, 1, 1), "gzip"),
     ]
+    return [case for case in every if re.search(only, case.name)]
+
+
+def open_tuned(path: Path, mode: str, case: Case) -> h5py.File:
+    """With room in the cache for a chunk. Without that, HDF5 may move its elements one at a time."""
+    return h5py.File(path, mode, rdcc_nbytes=max(1 << 20, 8 * math.prod(case.chunk)))
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
@@ -73,7 +81,7 @@ def store(path: Path, case: Case, **more: object) -> Callable[[], None]:
     data = np.random.default_rng(1).integers(0, 9, case.shape, "i1").astype("f8")
 
     def write() -> None:
-        with h5py.File(path, "w") as file:
+        with open_tuned(path, "w", case) as file:
             dataset = file.create_dataset(
                 "A", case.shape, "f8", chunks=case.chunk, compression=case.compression, **more
             )
@@ -85,7 +93,7 @@ def store(path: Path, case: Case, **more: object) -> Callable[[], None]:
 
 def best_read(path: Path, case: Case) -> float:
     def read(chunks: int) -> None:
-        with h5py.File(path) as file:
+        with open_tuned(path, "r", case) as file:
             dataset, data = file["A"], np.empty(case.shape)
             for rows in bands(case, chunks):
                 dataset.read_direct(data, rows, rows)
@@ -103,15 +111,17 @@ def times_vector(a: str, cols: int) -> str:
     return f"op = 'gemm'\na = {a}\nb = {{ random = [{cols}, 1] }}\nsave = false"
 
 
-def measure(folder: Path, command: str, scale: int) -> None:
+def measure(folder: Path, command: str, scale: int, only: str) -> None:
     idle = min(job_seconds(folder, command, times_vector("{ identity = 1 }", 1)) for _ in range(3))
-    for case in cases(scale):
+    for case in cases(scale, only):
         store(folder / "in.h5", case)()
         rows, cols = case.shape[0], math.prod(case.shape[1:])
         step = times_vector(f"{{ file = 'in.h5', dataset = '/A', shape = [{rows}, {cols}] }}", cols)
         ours = min(job_seconds(folder, command, step) for _ in range(3)) - idle
         report(f"read {rows}x{cols}, {case.name}", ours, best_read(folder / "in.h5", case))
 
+    if only:
+        return
     rows = 20_000 * scale
     store(folder / "in.h5", Case("", (rows, 1000), (rows, 1000), None))()
     move = f"op = 'alltoallv'\nsend = {{ file = 'in.h5', dataset = '/A' }}\ncounts = [[{rows}]]\n"
@@ -126,9 +136,10 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("command")
     parser.add_argument("--scale", type=int, default=1)
+    parser.add_argument("--only", default="", help="a pattern for the names of the cases")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        measure(Path(folder), arguments.command, arguments.scale)
+        measure(Path(folder), arguments.command, arguments.scale, arguments.only)
 
 
 if __name__ == "__main__":

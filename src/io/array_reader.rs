@@ -32,7 +32,7 @@ impl Input {
                 "{self} has {:?} elements to read, but the array is {shape:?}",
                 self.window.dims
             );
-            Ok((cast, self.open(cast).map_err(|cause| self.failed(&cause))?))
+            Ok((cast, self.open(cast, comm.limits().slab).map_err(|cause| self.failed(&cause))?))
         });
         let (cast, (dataset, memory_type)) =
             comm.agree_on(&format!("read {} of {cell}", piece.cut), ready)?;
@@ -94,8 +94,9 @@ impl Input {
     }
 
     /// The dataset, and the type to read it with.
-    fn open(&self, cast: Option<Cast>) -> hdf5::Result<(Dataset, Datatype)> {
-        let dataset = raw::open(&self.path, OpenMode::Read)?.dataset(&self.facts.name)?;
+    fn open(&self, cast: Option<Cast>, most_cached: usize) -> hdf5::Result<(Dataset, Datatype)> {
+        let dataset = raw::open_with_cache(&self.path, OpenMode::Read, self.chunk_cache(most_cached))?
+            .dataset(&self.facts.name)?;
         let memory_type =
             cast.map_or_else(|| dataset.dtype(), |cast| self.facts.stored.memory_type(cast.from))?;
         Ok((dataset, memory_type))

@@ -13,6 +13,8 @@ use super::packing::{Decoder, Packing, Tolerance};
 use super::parts::{Chunk, Snapshot, check_parts, chunk_of};
 use super::raw::{self, Stored};
 use super::redo;
+use super::selection::LEAST_RUN;
+use super::slice::Positions;
 use super::slot::Elements;
 use super::window::{Order, View, Window};
 use crate::comm::Comm;
@@ -109,6 +111,20 @@ impl Input {
     pub fn shape(&self) -> [usize; 2] {
         let [rows, cols] = self.window.shape();
         if self.is_transposed { [cols, rows] } else { [rows, cols] }
+    }
+
+    /// The bytes of a chunk, if HDF5 is to read each whole and keep it while it is used.
+    ///
+    /// Otherwise it reads an unfiltered chunk of over 1 MiB a row at a time. That suits wide rows, and a slice that
+    /// takes few of them.
+    pub(super) fn chunk_cache(&self, most_bytes: usize) -> Option<usize> {
+        let chunk = self.facts.chunk.as_ref()?;
+        let (_, outer) = chunk.dims.split_last()?;
+        let taken = |(&len, axis): (&usize, &Positions)| len.div_ceil(axis.step).min(axis.len);
+        let rows_taken: usize = outer.iter().zip(&self.window.positions).map(taken).product();
+        let has_many_short_rows =
+            rows_taken.saturating_mul(LEAST_RUN) > chunk.bytes && chunk.bytes <= most_bytes;
+        (chunk.is_filtered || has_many_short_rows).then_some(chunk.bytes)
     }
 
     /// Whether it has one dimension.

@@ -125,13 +125,12 @@ impl<'a> Reader<'a> {
         step: impl FnMut(&P, Move<'_>) -> Result<()>,
     ) -> Result<()> {
         let Input { path, facts, .. } = self.input;
-        let chunk = facts.chunk.as_ref().filter(|chunk| chunk.is_filtered);
         let target = Target {
             path,
             dataset: &facts.name,
             mode: OpenMode::Read,
             suits_mpi_io,
-            chunk_cache: chunk.map(|chunk| chunk.bytes),
+            chunk_cache: self.input.chunk_cache(self.tile.comm.limits().slab),
             memory_type: self.memory_type.clone(),
             failed: &|cause| self.input.failed(&cause),
         };
