@@ -66,7 +66,7 @@ type Packed = Box<dyn FnOnce(&Context) -> Result<()>>;
 pub struct Data {
     pub name: &'static str,
     pointer: *const c_void,
-    pub is_strided: bool,
+    is_strided: bool,
     is_written: bool,
 }
 
@@ -79,6 +79,17 @@ impl Data {
     #[inline]
     pub fn output(name: &'static str, kind: Kind, pointer: *mut c_void) -> Self {
         Self { is_written: true, ..Self::input(name, kind, pointer) }
+    }
+
+    /// Whether it is a section whose elements do not simply follow each other.
+    #[inline]
+    pub unsafe fn has_gaps<T: Element>(self) -> Result<bool> {
+        if !self.is_strided {
+            return Ok(false);
+        }
+        // SAFETY: passed on to the caller.
+        let section = unsafe { Section::<T>::read(self.name, self.pointer) }?;
+        Ok(section.as_rows().is_none_or(|rows| rows.has_gaps()))
     }
 
     /// Whether both are the same array, or the same section.

@@ -18,8 +18,8 @@ unsafe fn reduce<T: Reducible>(
     count: usize,
 ) -> Checked {
     let comm = call.comm();
-    // SAFETY, for both: passed on to the caller.
-    if data.is_strided {
+    // SAFETY, for all three: passed on to the caller.
+    if unsafe { data.has_gaps::<T>() }? {
         return unsafe { reduce_section::<T>(call, root, reduction, data, count) };
     }
     let data =
