@@ -95,20 +95,47 @@ extern "C" __global__ void copy_pieces_and_tell(const Piece* pieces, unsigned* f
     }
 }
 
+// How the blocks of a launch share one look at the guard. It is all zeros between launches.
+struct Verdict {
+    // The blocks that have asked for it, and those that have read it.
+    unsigned asked, read;
+    // 0 until it is known, and then GO or STOP.
+    volatile unsigned value;
+};
+
+enum { GO = 1, STOP = 2 };
+
 struct GuardedCopy {
     // In device memory.
     const Piece* pieces;
-    u64 count;
+    Verdict* verdict;
     // In host memory.
     const volatile u64* guard;
 };
 
-// Copies the pieces, unless the guard is set. Each block crosses the bus for it, so each takes several pieces.
+// Reads of one word across the bus take turns, at about a microsecond each. So only the first block to come makes one. The
+// others wait for a block that is running already, and never for another process.
+__device__ unsigned look_at_guard(const GuardedCopy& call) {
+    Verdict& verdict = *call.verdict;
+    if (atomicInc(&verdict.asked, gridDim.x - 1) == 0) verdict.value = *call.guard == 0 ? GO : STOP;
+    unsigned value;
+    do value = verdict.value;
+    while (value == 0);
+    __threadfence();
+    if (atomicInc(&verdict.read, gridDim.x - 1) == gridDim.x - 1) {
+        __threadfence();
+        verdict.value = 0;
+    }
+    return value;
+}
+
+// One block for each piece. They copy nothing if the guard is set.
 extern "C" __global__ void guarded_copy(GuardedCopy call) {
-    __shared__ u64 guard;
-    if (threadIdx.x == 0) guard = *call.guard;
+    __shared__ unsigned verdict;
+    const Piece piece = call.pieces[blockIdx.x];
+    if (threadIdx.x == 0) verdict = look_at_guard(call);
     __syncthreads();
-    for (u64 i = blockIdx.x; guard == 0 && i < call.count; i += gridDim.x) copy_piece(call.pieces[i]);
+    if (verdict == GO) copy_piece(piece);
 }
 
 template <typename Word>

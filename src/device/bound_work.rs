@@ -16,9 +16,6 @@ use crate::element::Fold;
 use crate::error::{Result, error};
 use crate::memory::{Place, RectCopy, Region, Space, copy_on_host};
 
-/// About as many blocks as a large GPU runs at once.
-const RESIDENT_BLOCKS: usize = 1024;
-
 /// Makes [`BoundKernel`]s, and owns the memory that it allocates for them.
 pub(crate) struct Binder {
     pub memory: Vec<Allocation>,
@@ -81,8 +78,8 @@ impl Binder {
         let copies = copies.iter().map(as_seen).collect::<Result<Vec<_>>>()?;
         let (size, mut pieces) = (piece_size(&copies), Vec::new());
         copies.iter().for_each(|copy| Piece::cut(copy, size, &mut pieces));
-        let table = self.upload(&pieces)?;
-        self.bind(GuardedCopy { table, pieces: pieces.len(), guard, copies })
+        let (table, verdict) = (self.upload(&pieces)?, self.upload(&[0u32; 3])?);
+        self.bind(GuardedCopy { table, verdict, pieces: pieces.len(), guard, copies })
     }
 
     /// The launches for a batch of foldings, in order.
@@ -109,6 +106,8 @@ impl Binder {
 
 struct GuardedCopy {
     table: usize,
+    /// The address of the kernel's `Verdict`.
+    verdict: usize,
     pieces: usize,
     guard: usize,
     copies: Vec<RectCopy<'static>>,
@@ -120,11 +119,11 @@ impl BuiltIn for GuardedCopy {
     }
 
     fn launch(&self) -> Launch {
-        Launch::new([self.pieces.min(RESIDENT_BLOCKS) as u32, 1, 1], [THREADS, 1, 1])
+        Launch::new([self.pieces as u32, 1, 1], [THREADS, 1, 1])
     }
 
     fn parameter(&self) -> Vec<u8> {
-        bytemuck::bytes_of(&[self.table, self.pieces, self.guard]).into()
+        bytemuck::bytes_of(&[self.table, self.verdict, self.guard]).into()
     }
 
     unsafe fn run_on_host(&self) {
