@@ -26,6 +26,7 @@ test:
 	cargo test --locked
 	cargo build --locked --features rankweave/testing
 	$(JOB_TESTS)
+	scripts/python-tests
 
 # Whether all that has been released is still there. record-release then adds what is new to the listings.
 check-release record-release:
@@ -42,4 +43,4 @@ test-slow:
 test-cuda test-hip: test-%:
 	@scripts/install-packages test
 	scripts/pack-gpu-suite $(TARGET)/gpu-suite $(filter hip,$*)
-	RANKWEAVE_TEST_BACKENDS=$* $(TARGET)/gpu-suite/scripts/gpu-suite library jobs embed bench
+	RANKWEAVE_TEST_BACKENDS=$* $(TARGET)/gpu-suite/scripts/gpu-suite library jobs embed python bench

@@ -32,6 +32,8 @@
 #![warn(missing_docs, missing_debug_implementations)]
 
 mod array;
+#[doc(hidden)]
+pub mod binding;
 mod collective;
 mod comm;
 mod device;

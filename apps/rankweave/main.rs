@@ -1,14 +1,15 @@
-//! The `rankweave` command.
+//! The `rankweave` command. The Python module compiles it too, and so names again what it finds through `crate`.
 
 mod bench;
-mod info;
+pub(crate) mod info;
 mod init;
-mod launch;
+pub(crate) mod launch;
 mod plan;
-mod progress;
+pub(crate) mod progress;
 mod run;
-mod trace;
+pub(crate) mod trace;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -48,7 +49,7 @@ enum Command {
 
 /// The options of every command that starts ranks.
 #[derive(Args)]
-struct Common {
+pub(crate) struct Common {
     /// Replace a value, as in runtime.backend=cpu or step.1.alpha=2
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<String>,
@@ -68,8 +69,13 @@ impl Common {
 }
 
 fn main() -> ExitCode {
+    execute(std::env::args_os().collect()).into()
+}
+
+/// Returns the exit status. The first argument is the command's name.
+pub(crate) fn execute(arguments: Vec<OsString>) -> u8 {
     launch::install_logger();
-    let dispatch = || match Cli::try_parse().map(|cli| cli.command) {
+    let dispatch = || match Cli::try_parse_from(arguments).map(|cli| cli.command) {
         Ok(Command::Run(arguments)) => run::main(&arguments),
         Ok(Command::Init { dir }) => launch::once(|| init::main(&dir)),
         Ok(Command::Info(common)) => info::main(&common),
@@ -81,5 +87,5 @@ fn main() -> ExitCode {
             if usage.use_stderr() { launch::BAD_INPUT } else { launch::DONE }
         }),
     };
-    ExitCode::from(std::panic::catch_unwind(dispatch).map_or(launch::FAILED, launch::with_report))
+    std::panic::catch_unwind(dispatch).map_or(launch::FAILED, launch::with_report)
 }

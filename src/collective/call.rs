@@ -12,7 +12,7 @@ use super::send_recv::SendRecv;
 use super::shuffle::Shuffle;
 use super::sizes::Moves;
 use crate::comm::Comm;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::memory::{Region, Strided};
 use crate::plan::Plan;
 use crate::transport::Key;
@@ -63,6 +63,8 @@ pub(crate) enum Call<'a> {
     },
     /// Only a prepared group can have it.
     Counted(CountedCall<'a>),
+    /// Any call, whose arguments a layer above has found wrong.
+    Refused(Error),
 }
 
 impl<'a> Call<'a> {
@@ -100,6 +102,7 @@ impl<'a> Call<'a> {
                 );
                 comm.confirm(key, "a call with sizes on the device", Err(refusal)).await
             }
+            Self::Refused(refusal) => comm.confirm(key, "a refused call", Err(refusal)).await,
         }
     }
 

@@ -93,7 +93,7 @@ fn deal(
         .map(|end| all[..end].iter().filter(|ids| **ids == all[host.rank()]).count());
     let mut own = Vec::from_iter(listed.iter().skip(place % listed.len()).step_by(count).cloned());
     // The first device must be the one that was current when MPI started, as a GPU-aware MPI is bound to that.
-    if count == 1 && !mpi.library().is_guest() {
+    if count == 1 && mpi.library().started_here {
         own.rotate_left(local_rank % listed.len());
     }
     Ok(own)

@@ -10,7 +10,7 @@ use super::options::{LEAST_START, Options};
 use super::topology::LibraryInfo;
 use crate::device::{Backend, Device, Devices};
 use crate::error::Result;
-use crate::transport::{Library, MpiComm, launcher, nccl};
+use crate::transport::{Library, MpiComm, Owner, launcher, nccl};
 
 /// Keeps MPI running.
 ///
@@ -26,6 +26,19 @@ pub struct Runtime(Arc<Library>);
 impl Runtime {
     /// Starts MPI, unless it is running already. `options` tell whether a GPU will be used.
     pub fn start(options: &Options) -> Result<Self> {
+        Self::start_for(Owner::Rankweave, options)
+    }
+
+    /// As [`start`](Self::start), but MPI then counts as a host program's, and only [`finalise`](Self::finalise) ends it.
+    pub(crate) fn start_for_host(options: &Options) -> Result<Self> {
+        Self::start_for(Owner::Host, options)
+    }
+
+    pub(crate) fn finalise(&self) {
+        self.0.finalise();
+    }
+
+    fn start_for(owner: Owner, options: &Options) -> Result<Self> {
         // A GPU-aware MPI binds to the GPU that is current when it starts.
         let select_gpu = || {
             let local_rank = launcher::local_rank()?;
@@ -35,9 +48,13 @@ impl Runtime {
                 .as_ref()
                 .map_or(Ok(visible.clone()), |ordinals| Devices::pick(&visible, ordinals))
                 .ok()?;
-            Device::preselect(&listed[local_rank % listed.len()]).map(|context| Box::new(context) as _)
+            let chosen = match (owner, &options.devices) {
+                (Owner::Host, None) => Device::current(listed[0].backend).unwrap_or(local_rank),
+                _ => local_rank,
+            };
+            Device::preselect(&listed[chosen % listed.len()]).map(|context| Box::new(context) as _)
         };
-        Library::start(options.timeout.max(LEAST_START), select_gpu).map(Self)
+        Library::start(owner, options.timeout.max(LEAST_START), select_gpu).map(Self)
     }
 
     /// A communicator of all ranks. Every rank must call it.
@@ -139,5 +156,7 @@ impl Comm {
 /// As for [`Comm::adopt_raw`].
 unsafe fn duplicate(comm: mpi::ffi::MPI_Comm) -> Result<MpiComm> {
     // SAFETY: passed on to the caller.
-    unsafe { MpiComm::duplicate_raw(&Library::start(Options::default().timeout, || None)?, comm) }
+    unsafe {
+        MpiComm::duplicate_raw(&Library::start(Owner::Host, Options::default().timeout, || None)?, comm)
+    }
 }

@@ -33,6 +33,11 @@ pub(crate) trait Driver: Send + Sync {
     /// Free bytes of device memory.
     fn free_memory(&self) -> Result<usize>;
 
+    /// Waits for the streams that other libraries have on the device. Only a GPU has such.
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
 
     /// Allocates pinned host memory, which peers can map.

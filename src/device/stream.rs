@@ -56,6 +56,11 @@ impl Device {
         unsafe { self.driver().adopt_queue(stream as usize) }.map(|raw| self.stream_of(raw, Kind::Adopted))
     }
 
+    /// Waits for the streams that other libraries have on the device.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.driver().synchronize()
+    }
+
     fn stream_of(&self, raw: Box<dyn RawQueue>, kind: Kind) -> Stream {
         Stream { raw: Some(raw), kind, is_detached: false, launched: Vec::new(), device: self.clone() }
     }

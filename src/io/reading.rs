@@ -8,7 +8,7 @@ use super::library::start_hdf5;
 use super::window::View;
 use super::{lookup, raw, redo};
 use crate::array::{DistArrayMut, DistViewMut, Piece};
-use crate::element::{Element, Scalar};
+use crate::element::{Element, ElementType, Scalar};
 use crate::error::{Result, ensure, error};
 use crate::memory::Region;
 
@@ -34,6 +34,12 @@ impl Hdf5<'_> {
     /// The sizes of a dataset of any number of dimensions.
     pub fn dims(&self, dataset: &str) -> Result<Vec<usize>> {
         self.inspect(dataset, "", true).map(|input| input.window.dims)
+    }
+
+    /// The sizes of `dataset[slice]`, and the type of its elements if they are numbers.
+    pub(crate) fn contents(&self, dataset: &str, slice: &str) -> Result<(Vec<usize>, Option<ElementType>)> {
+        let input = self.inspect(dataset, slice, true)?;
+        Ok((input.window.dims, input.facts.stored.number.ok()))
     }
 
     /// Overwrites a matrix with a dataset of its shape. Numbers are converted to its type, unless only they are complex.

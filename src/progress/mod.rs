@@ -1,6 +1,7 @@
 //! The progress engine. Operations are futures that nothing wakes: whoever waits polls them, and advances all other
 //! outstanding work of the process in between.
 
+mod long_wait;
 mod trace;
 pub(crate) mod watchdog;
 
@@ -13,6 +14,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use futures_util::future::MaybeDone;
+use long_wait::LongWait;
+pub use long_wait::set_long_wait_hook;
 use parking_lot::{Mutex, RwLock};
 pub(crate) use trace::{Monitor, Span, Trace, Track};
 pub(crate) use watchdog::{StandingWatchdog, TICK, Watchdog};
@@ -257,13 +260,14 @@ impl Backoff {
 
 /// Advances everything until `check` has an answer.
 pub(crate) fn wait_for<T>(mut check: impl FnMut() -> Option<T>) -> T {
-    let mut backoff = Backoff::default();
+    let (mut backoff, mut long_wait) = (Backoff::default(), LongWait::default());
     let mut pace = Pace::Moved;
     let answer = loop {
         if let Some(answer) = check() {
             break answer;
         }
         backoff.pause(if HURRIED.take() { pace.max(Pace::Streaming) } else { pace });
+        long_wait.count_round();
         pace = advance_all();
     };
     send_replies();

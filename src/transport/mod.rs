@@ -21,7 +21,7 @@ pub(crate) use balance::balance;
 #[cfg(feature = "testing")]
 pub use carriers::ipc::cached_mappings;
 pub(crate) use carriers::{
-    Identity, Ipc, IpcName, Keep, Library, Members, MpiComm, Nccl, Shared, UniqueId, launcher, nccl,
+    Identity, Ipc, IpcName, Keep, Library, Members, MpiComm, Nccl, Owner, Shared, UniqueId, launcher, nccl,
 };
 pub use counters::Counters;
 pub(crate) use engine::{Access, CollectiveComm, Deadline, Engine, Permit, Posted, Setup};

@@ -109,6 +109,7 @@ hipError_t hipDeviceTotalMem(size_t* bytes, hipDevice_t device) { return told(cu
 hipError_t hipDeviceCanAccessPeer(int* can, int device, int peer) { return told(cuDeviceCanAccessPeer(can, device, peer)); }
 hipError_t hipDeviceEnablePeerAccess(int peer, unsigned flags) { return told(cuCtxEnablePeerAccess(context_of(peer), flags)); }
 
+hipError_t hipDeviceSynchronize() { return told(cuCtxSynchronize()); }
 hipError_t hipMemGetInfo(size_t* free, size_t* total) { return told(cuMemGetInfo(free, total)); }
 hipError_t hipMalloc(void** pointer, size_t len) { return told(cuMemAlloc((CUdeviceptr*)pointer, len)); }
 hipError_t hipFree(void* pointer) { return told(cuMemFree(address(pointer))); }

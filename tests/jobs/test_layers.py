@@ -32,6 +32,7 @@ LAYERS = [
     "linalg",
     "io",
     "job",
+    "binding",
 ]
 
 

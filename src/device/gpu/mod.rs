@@ -53,6 +53,10 @@ impl Driver for Gpu {
         self.bind().and_then(|()| self.context.free_memory())
     }
 
+    fn synchronize(&self) -> Result<()> {
+        self.bind().and_then(|()| self.context.synchronize())
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         Ok(Box::new(memory::DeviceMemory::allocate(&self.context, bytes)?))
     }

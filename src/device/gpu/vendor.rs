@@ -67,6 +67,9 @@ pub(in crate::device) trait Context: Send + Sync {
 
     fn free_memory(&self) -> Result<usize>;
 
+    /// Waits for all its streams.
+    fn synchronize(&self) -> Result<()>;
+
     /// Its multiprocessors. Only kernels for NVIDIA's GPUs ask.
     fn processors(&self) -> Result<usize> {
         Ok(1)

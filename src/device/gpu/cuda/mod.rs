@@ -108,6 +108,10 @@ impl Context for Primary {
         filled(|free| unsafe { cu!(cuMemGetInfo_v2(free, &mut 0)) })
     }
 
+    fn synchronize(&self) -> Result<()> {
+        unsafe { cu!(cuCtxSynchronize()) }
+    }
+
     fn processors(&self) -> Result<usize> {
         attribute(self.device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
             .map(|count| count as usize)

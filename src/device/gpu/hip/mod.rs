@@ -108,6 +108,10 @@ impl Context for Ordinal {
         filled(|free| unsafe { hip!(hipMemGetInfo(free, &mut 0)) })
     }
 
+    fn synchronize(&self) -> Result<()> {
+        unsafe { hip!(hipDeviceSynchronize()) }
+    }
+
     fn can_reach(&self, peer: usize) -> Result<bool> {
         filled(|can| unsafe { hip!(hipDeviceCanAccessPeer(can, self.0, peer as i32)) }).map(|can| can != 0)
     }

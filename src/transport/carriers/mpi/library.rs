@@ -25,9 +25,19 @@ fn version() -> String {
 const WRONG_THREAD: &str =
     "only MPI's main thread may communicate: initialise MPI with MPI_THREAD_SERIALIZED or above";
 
-/// A running MPI. If this started it, the last owner's drop stops it.
+/// Whose MPI it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Owner {
+    /// Rankweave makes all its calls, and ends it.
+    Rankweave,
+    /// A host program may call it too, and says when it ends.
+    Host,
+}
+
+/// A running MPI. If it is Rankweave's, dropping this stops it.
 pub(crate) struct Library {
-    started_here: bool,
+    owner: Owner,
+    pub started_here: bool,
     /// MPI's main thread, if the thread level lets no other call MPI.
     only_thread: Option<libc::pthread_t>,
     /// Whether the thread level is `MPI_THREAD_MULTIPLE`.
@@ -43,9 +53,10 @@ pub(crate) struct Library {
 }
 
 impl Library {
-    /// Joins the running MPI, or starts it after calling `prepare`, whose result it keeps. `timeout`
+    /// Joins the running MPI, or starts it for `owner` after calling `prepare`, whose result it keeps. `timeout`
     /// is for starting and ending it.
     pub fn start(
+        owner: Owner,
         timeout: Duration,
         prepare: impl FnOnce() -> Option<Box<dyn Fn() + Send + Sync>>,
     ) -> Result<Arc<Self>> {
@@ -65,10 +76,15 @@ impl Library {
             if initialised == 0 {
                 cray::check_can_start(&version())?;
                 companion = prepare();
-                // All calls go through `lock`, so MPI need not pay for locks of its own.
+                // All of Rankweave's calls go through `lock`, so for those MPI need not pay for locks of its own.
+                let wanted = if owner == Owner::Host {
+                    ffi::RSMPI_THREAD_MULTIPLE
+                } else {
+                    ffi::RSMPI_THREAD_SERIALIZED
+                };
                 let watchdog = Watchdog { rank: super::launcher::local_rank().unwrap_or(0), timeout };
                 watchdog.guard("for MPI to start", || {
-                    call!(MPI_Init_thread(null_mut(), null_mut(), ffi::RSMPI_THREAD_SERIALIZED, &mut level))
+                    call!(MPI_Init_thread(null_mut(), null_mut(), wanted, &mut level))
                 })?;
             }
             call!(MPI_Query_thread(&mut level))?;
@@ -85,6 +101,7 @@ impl Library {
             call!(MPI_Comm_size(ffi::RSMPI_COMM_WORLD, &mut size))?;
         }
         let library = Arc::new(Self {
+            owner: if initialised == 0 { owner } else { Owner::Host },
             started_here: initialised == 0,
             only_thread: (!any_thread).then(super::call::this_thread),
             // SAFETY: a constant.
@@ -124,7 +141,7 @@ impl Library {
     /// Fails unless a thread of the library's may call MPI while the program goes on. A program that has started MPI makes
     /// calls that do not pass the [`lock`](Self::lock).
     pub fn allows_progress_thread(&self) -> Result<()> {
-        if self.is_thread_safe || self.started_here && self.only_thread.is_none() {
+        if self.is_thread_safe || !self.is_guest() && self.only_thread.is_none() {
             return Ok(());
         }
         Err(error!(
@@ -133,9 +150,19 @@ impl Library {
         ))
     }
 
-    /// Whether a host program started MPI.
+    /// Whether MPI is a host program's.
     pub fn is_guest(&self) -> bool {
-        !self.started_here
+        self.owner == Owner::Host
+    }
+
+    /// Ends MPI if this has started it. It waits for every rank.
+    pub fn finalise(&self) {
+        let _mpi = Self::lock();
+        if self.started_here && !Self::has_ended() {
+            self.companion.iter().for_each(|restore| restore());
+            // SAFETY: MPI is running. A communicator that is left finds that it has ended.
+            unsafe { ffi::MPI_Finalize() };
+        }
     }
 
     pub fn watchdog(&self) -> Watchdog {
@@ -188,11 +215,8 @@ impl Drop for Library {
     fn drop(&mut self) {
         // Finalising waits for every rank. A rank that exits without it makes the launcher end the job.
         let others_will_come = !std::thread::panicking() && !self.broken.load(Ordering::Relaxed);
-        let _mpi = Self::lock();
-        if self.started_here && others_will_come && !Self::has_ended() {
-            self.companion.iter().for_each(|restore| restore());
-            // SAFETY: every communicator holds this value, so none is left.
-            self.watchdog().guard("for MPI to end", || unsafe { ffi::MPI_Finalize() });
+        if self.owner == Owner::Rankweave && others_will_come {
+            self.watchdog().guard("for MPI to end", || self.finalise());
         }
     }
 }

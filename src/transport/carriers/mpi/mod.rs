@@ -14,5 +14,5 @@ mod ucx;
 
 pub(crate) use carrier::MpiCarrier;
 pub(crate) use comm::MpiComm;
-pub(crate) use library::Library;
+pub(crate) use library::{Library, Owner};
 pub(crate) use request::Request;
