@@ -81,18 +81,20 @@ extern "C" __global__ void copy_pieces(const Piece* pieces) { copy_own_piece(pie
 // The host then tells its peers, whose GPUs and network cards read the copies. So each block releases its
 // writes to the last, on this GPU, and the last releases them to the whole system. CUDA's memory model makes
 // that transitive, and a system fence in every block would cost a microsecond more.
+//
+// A few small pieces in a table on the device come as one block, with a row of threads for each. That saves the count.
 extern "C" __global__ void copy_pieces_and_tell(const Piece* pieces, unsigned* finished, volatile u64* flag, u64 launch,
                                                 u64 table_is_on_host) {
     if (table_is_on_host) copy_own_piece(pieces);
-    else copy_piece(pieces[blockIdx.x]);
+    else copy_piece(pieces[blockIdx.x + threadIdx.y]);
     __syncthreads();
-    if (threadIdx.x == 0) {
+    if (threadIdx.x != 0 || threadIdx.y != 0) return;
+    if (gridDim.x > 1) {
         __threadfence();
-        if (atomicInc(finished, gridDim.x - 1) == gridDim.x - 1) {
-            __threadfence_system();
-            *flag = launch;
-        }
+        if (atomicInc(finished, gridDim.x - 1) != gridDim.x - 1) return;
     }
+    __threadfence_system();
+    *flag = launch;
 }
 
 // How the blocks of a launch share one look at the guard. It is all zeros between launches.

@@ -25,6 +25,10 @@ pub(super) struct Piece {
 }
 
 impl Piece {
+    pub fn bytes(&self) -> usize {
+        self.rows * self.width
+    }
+
     pub fn new(from: Region<'_>, to: Region<'_>) -> Self {
         let (rows, width) = (to.rows, to.width);
         Self { from: from.address, to: to.address, rows, width, from_pitch: from.pitch, to_pitch: to.pitch }

@@ -184,16 +184,17 @@ impl RawQueue for GpuQueue {
             Some(replay) => replay,
             unset => unset.insert(Replay::new(&self.stream.context)?),
         };
-        self.stream.bound()?;
-        let values = replay.next(table, &self.stream)?;
-        unsafe {
-            self.launch_own(
-                self.kernels.copy_pieces_and_tell,
-                self.pieces.len(),
-                &mut values.each_ref().map(argument),
-            )
-        }
-        .map(|()| 1)
+        let context = self.stream.bound()?;
+        let values @ [.., table_is_on_host] = replay.next(table, &self.stream)?;
+        let count = self.pieces.len() as u32;
+        // So that a row of threads reads its piece at once, with four loads of 16 bytes in each.
+        let fits_a_row = |piece: &Piece| piece.bytes() <= 64 * (THREADS / count) as usize;
+        let launch = match table_is_on_host == 0 && count <= THREADS && self.pieces.iter().all(fits_a_row) {
+            true => Launch::new([1; 3], [THREADS / count, count, 1]),
+            false => Launch::new([count, 1, 1], [THREADS, 1, 1]),
+        };
+        let (kernel, mut arguments) = (self.kernels.copy_pieces_and_tell, values.each_ref().map(argument));
+        unsafe { context.launch(self.stream.handle, kernel, &launch, &mut arguments) }.map(|()| 1)
     }
 
     fn has_replayed(&mut self) -> Result<bool> {
