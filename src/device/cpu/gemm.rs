@@ -1,4 +1,4 @@
-//! The local GEMM on the host's cores, by faer.
+//! The local GEMM on the host's cores. It is faer's, but for the large real products of one x86-64 core.
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
@@ -112,32 +112,55 @@ unsafe fn of_scalars(gemm: &LocalGemm<'_>, scalar: ScalarType, threads: &rayon::
     // SAFETY: passed on to the caller.
     let run = |par| with_scalar!(scalar, T => unsafe { multiply::<T>(gemm, accum, par) });
     match threads.current_num_threads() {
+        // SAFETY, for both: passed on to the caller.
+        #[cfg(target_arch = "x86_64")]
+        1 if scalar == ScalarType::F32 && unsafe { by_packing::<f32>(gemm, accumulate) } => (),
+        #[cfg(target_arch = "x86_64")]
+        1 if scalar == ScalarType::F64 && unsafe { by_packing::<f64>(gemm, accumulate) } => (),
         1 => run(Par::Seq),
         count => threads.install(|| run(Par::rayon(count))),
     }
 }
 
-/// Computes C' = op(B)' op(A)'. faer is fastest on column-major data, and a row-major matrix read as column-major is
-/// its transpose.
-unsafe fn multiply<T: Scalar + ComplexField>(gemm: &LocalGemm<'_>, accum: Accum, par: Par) {
-    let parts = |region: Region<'_>| {
-        let size = size_of::<T>();
-        (region.address as *mut T, region.width / size, region.rows, (region.pitch / size) as isize)
-    };
-    let operand = |GemmInput { region, op, .. }: GemmInput<'_>| {
-        let (start, rows, cols, stride) = parts(region);
+/// The transposes of a product's matrices, for C' = op(B)' op(A)'. The kernels are fastest on column-major data, and a row-major
+/// matrix read as column-major is its transpose.
+struct Transposes<'a, T> {
+    a: MatRef<'a, T>,
+    b: MatRef<'a, T>,
+    c: MatMut<'a, T>,
+}
+
+impl<T> Transposes<'_, T> {
+    unsafe fn of(gemm: &LocalGemm<'_>) -> Self {
+        let parts = |region: Region<'_>| {
+            let size = size_of::<T>();
+            (region.address as *mut T, region.width / size, region.rows, (region.pitch / size) as isize)
+        };
+        let operand = |GemmInput { region, op, .. }: GemmInput<'_>| {
+            let (start, rows, cols, stride) = parts(region);
+            // SAFETY: passed on to the caller.
+            let matrix = unsafe { MatRef::from_raw_parts(start, rows, cols, 1, stride) };
+            if op == Op::N { matrix } else { matrix.transpose() }
+        };
+        let (start, rows, cols, stride) = parts(gemm.c.region);
         // SAFETY: passed on to the caller.
-        let matrix = unsafe { MatRef::from_raw_parts(start, rows, cols, 1, stride) };
-        match op {
-            Op::N => (matrix, Conj::No),
-            Op::T => (matrix.transpose(), Conj::No),
-            Op::C => (matrix.transpose(), Conj::Yes),
-        }
-    };
-    let ((a, conj_a), (b, conj_b)) = (operand(gemm.a), operand(gemm.b));
-    let (start, rows, cols, stride) = parts(gemm.c.region);
+        let c = unsafe { MatMut::from_raw_parts_mut(start, rows, cols, 1, stride) };
+        Self { a: operand(gemm.a), b: operand(gemm.b), c }
+    }
+}
+
+/// Returns false, having done nothing, where faer is faster.
+#[cfg(target_arch = "x86_64")]
+unsafe fn by_packing<T: Scalar + super::packed_gemm::Real>(gemm: &LocalGemm<'_>, adds: bool) -> bool {
     // SAFETY: passed on to the caller.
-    let mut c = unsafe { MatMut::from_raw_parts_mut(start, rows, cols, 1, stride) };
+    let Transposes { a, b, c } = unsafe { Transposes::of(gemm) };
+    T::multiply(super::packed_gemm::Product { alpha: T::narrow(gemm.alpha), a: b, b: a, c, adds })
+}
+
+unsafe fn multiply<T: Scalar + ComplexField>(gemm: &LocalGemm<'_>, accum: Accum, par: Par) {
+    // SAFETY: passed on to the caller.
+    let Transposes { a, b, mut c } = unsafe { Transposes::<T>::of(gemm) };
+    let [conj_a, conj_b] = [gemm.a.op, gemm.b.op].map(|op| if op == Op::C { Conj::Yes } else { Conj::No });
     let add = |c: MatMut<'_, T>, accum: Accum, b: MatRef<'_, T>, a: MatRef<'_, T>| {
         matmul_with_conj(c, accum, b, conj_b, a, conj_a, T::narrow(gemm.alpha), par);
     };

@@ -2,6 +2,8 @@
 
 mod gemm;
 pub(crate) mod kernels;
+#[cfg(target_arch = "x86_64")]
+mod packed_gemm;
 mod queue;
 mod work_queue;
 
