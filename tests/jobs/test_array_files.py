@@ -10,6 +10,8 @@ from array_script import CODES, TYPES, ScriptTest, build, counted
 from harness import COMMAND, ROOT, runtimes
 
 FFT = ROOT / "examples/fft" if (ROOT / "examples").exists() else Path(COMMAND).with_name("examples") / "fft"
+# The newest structures that every HDF5 from 1.10 on reads. h5py may bring a later one than Rankweave has.
+NEWEST = ("v110", "v110")
 
 
 class ArrayFiles(ScriptTest):
@@ -93,7 +95,7 @@ class ArrayFiles(ScriptTest):
         self.say("with_slice", name, text)
 
     def test_random_additions_and_reads_agree_with_numpy(self):
-        kinds = [{}, {"libver": "latest"}, {"userblock_size": 512}, {"track_order": True}]
+        kinds = [{}, {"libver": NEWEST}, {"userblock_size": 512}, {"track_order": True}]
         kinds += [{"fs_strategy": "fsm", "fs_persist": True}, {"fs_strategy": "page"}]
         setups = list(runtimes())
         for seed in range(max(len(kinds), len(setups))):
@@ -147,7 +149,7 @@ class ArrayFiles(ScriptTest):
         values, long_name = self.noise((6, 4), "f8"), "n" * 250
         early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-        with h5py.File(self.out, "w", libver="latest") as file:
+        with h5py.File(self.out, "w", libver=NEWEST) as file:
             file.create_dataset("implicit", data=values[:4], chunks=(2, 2), maxshape=(8, 8), dcpl=early)
         narrow = h5py.h5p.create(h5py.h5p.FILE_CREATE)
         narrow.set_sizes(4, 4)

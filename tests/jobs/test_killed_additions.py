@@ -5,6 +5,7 @@ import shutil
 import h5py
 import numpy as np
 from array_script import ScriptTest, datasets
+from harness import ROOT
 
 
 class InterruptedAdditions(ScriptTest):
@@ -49,6 +50,14 @@ class InterruptedAdditions(ScriptTest):
                 self.assert_holds(new)
             self.assert_holds(new)
         self.assertEqual(endings, {(0, False), (0, True), (1, False)})
+
+    def test_a_stored_journal_of_format_1_is_completed(self):
+        """The files in tests/fixtures/redo-1 must never change. An addition was killed before its first patch."""
+        shutil.copytree(ROOT / "tests/fixtures/redo-1", self.folder, dirs_exist_ok=True)
+        self.assertEqual(list(datasets(self.out)), ["old"])
+        self.say("begin out.h5 add")
+        self.run_script()
+        self.assert_holds({"old": np.arange(5), "new": np.int64(42)})
 
     def test_a_full_disk_leaves_the_file_as_it_was(self):
         (_, new), shim = self.make_old(), self.preload("interrupt_add.c")

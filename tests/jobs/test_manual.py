@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import unittest
 
 import h5py
 import numpy as np
@@ -44,6 +45,7 @@ class Manual(JobTest):
             done = subprocess.run(words, cwd=self.folder, capture_output=True, text=True, check=False)
             self.assertEqual(done.returncode, 0, line + done.stderr)
 
+    @unittest.skipUnless((ROOT / "src").exists(), "it needs the source, to which some links lead")
     def test_the_links(self):
         for page in PAGES:
             for path, anchor in re.findall(

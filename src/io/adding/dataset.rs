@@ -2,7 +2,7 @@
 
 use hdf5::dataset::{AllocTime, FillTime, Layout};
 use hdf5::filters::Filter;
-use hdf5::{Dataset, Extent, Extents};
+use hdf5::{Dataset, Extent, Extents, LocationType};
 use serde::{Deserialize, Serialize};
 
 use super::change::{Change, Data, Part, Storage};
@@ -207,8 +207,17 @@ impl Change<'_> {
             }
         }
         let room = editor.edit(|file| {
-            let Ok(dataset) = file.dataset(&self.name) else {
-                return Ok(Err(error!(Invalid, "is a group, or a link that leads out of the file")));
+            let dataset = match file.dataset(&self.name) {
+                Ok(dataset) => dataset,
+                // A later HDF5 may have written it.
+                Err(cause)
+                    if file.loc_type_by_name(&self.name).is_ok_and(|kind| kind == LocationType::Dataset) =>
+                {
+                    return Ok(Err(error!(Invalid, "cannot be opened: {}", raw::cause(&cause))));
+                }
+                Err(_) => {
+                    return Ok(Err(error!(Invalid, "is a group, or a link that leads out of the file")));
+                }
             };
             let token = dataset.loc_info()?.token;
             let same = earlier.iter().rfind(|other| other.token == token);
