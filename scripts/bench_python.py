@@ -136,7 +136,7 @@ def prepared_case(comm: rankweave.Comm, loops: ctypes.CDLL, xp: Any, address: Ca
     out, group = xp.zeros_like(exchange.send), comm.group()
     group.all_to_allv(exchange.send, exchange.counts, out, exchange.counts)
     with group.prepare() as prepared, in_c(loops, comm, 8, address(exchange.send), address(out)):
-        batches = {"Python": repeated(prepared.run), "C": loops.run_prepared}
+        batches: dict[str, Callable[[int], Any]] = {"Python": repeated(prepared.run), "C": loops.run_prepared}
         seconds = medians(
             {name: Method(batch, lambda _: exchange.is_right(out)) for name, batch in batches.items()},
             exchange.renew,

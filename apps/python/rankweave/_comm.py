@@ -14,7 +14,17 @@ from ._errors import InvalidError, collective, describe
 from ._experts import Routed
 from ._files import Attributes, Path
 from ._group import Group, as_plan, equal_counts
-from ._kinds import Array, convert, counts_like, counts_list, dtype_name, facts, kind_of, writable_copy
+from ._kinds import (
+    Array,
+    convert,
+    counts_like,
+    counts_list,
+    dtype_name,
+    empty_like_numpy,
+    facts,
+    kind_of,
+    writable_copy,
+)
 from ._matmul import matmul
 from ._options import options_text, settings
 
@@ -171,9 +181,7 @@ class Comm:
         """All ranks' arrays joined along the first axis, in which they may differ. A number counts as an array of one."""
         rows = np.array([rows]) if isinstance(rows, NUMBERS) else rows
         kind = kind_of(rows)
-        return kind.finish(
-            _native.all_gather(self._native, rows, lambda shape: kind.empty(self._native, rows, shape))
-        )
+        return kind.finish(_native.all_gather(self._native, rows, kind.empty))
 
     @collective
     def reduce_scatter(self, rows: Array, counts: Sequence[int] | None = None, op: str = "sum") -> Array:
@@ -194,14 +202,12 @@ class Comm:
         It returns the rows that have come, in order of rank, and how many came from each rank. Those counts are a list,
         or an array if `send_counts` is one. `plan` is a `Plan`, or the path of one, which is then loaded at each call.
         """
+        # The steps below would change nothing here, and take a fifth of the time of a small exchange.
+        if type(rows) is np.ndarray and type(send_counts) is list and plan is None:
+            return _native.all_to_allv(self._native, rows, send_counts, None, empty_like_numpy)
         native, kind = self._native, kind_of(rows)
-        received, counts = _native.all_to_allv(
-            native,
-            rows,
-            counts_list(native, send_counts),
-            as_plan(plan),
-            lambda shape: kind.empty(native, rows, shape),
-        )
+        listed = counts_list(native, send_counts)
+        received, counts = _native.all_to_allv(native, rows, listed, as_plan(plan), kind.empty)
         return kind.finish(received), counts_like(native, counts, send_counts)
 
     @collective

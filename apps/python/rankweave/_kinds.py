@@ -66,7 +66,7 @@ class Kind:
         known = facts(like)
         if known.is_on_device:
             return _native.allocate(comm, shape, dtype or like, True)
-        return _numpy_empty(comm, shape, np.dtype(dtype) if dtype else as_numpy(like).dtype)
+        return empty_like_numpy(comm, None if dtype else as_numpy(like), shape, dtype)
 
     def finish(self, written: Array) -> Array:
         return written
@@ -92,17 +92,17 @@ def as_numpy(array: Array) -> Array:
     return np.from_dlpack(array) if hasattr(array, "__dlpack_device__") else np.asarray(memoryview(array))
 
 
-def _numpy_empty(comm: _native.Comm, shape: Shape, dtype: np.dtype[Any]) -> Array:
-    size = math.prod(shape) * dtype.itemsize
+def empty_like_numpy(comm: _native.Comm, like: Array, shape: Shape, dtype: str | None = None) -> Array:
+    element = np.dtype(dtype) if dtype else like.dtype
+    size = math.prod(shape) * element.itemsize
     if size < LEAST_SHARED_BYTES:
-        return np.empty(shape, dtype)
+        return np.empty(shape, element)
     memory: Any = _native.allocate(comm, [size], "uint8", False)
-    return np.ndarray(shape, dtype, memory)
+    return np.ndarray(shape, element, memory)
 
 
 class Numpy(Kind):
-    def empty(self, comm: _native.Comm, like: Array, shape: Shape, dtype: str | None = None) -> Array:
-        return _numpy_empty(comm, shape, np.dtype(dtype) if dtype else like.dtype)
+    empty = staticmethod(empty_like_numpy)
 
 
 class Cupy(Kind):

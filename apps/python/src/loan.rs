@@ -1,7 +1,10 @@
 //! What the borrower of an array has to know and to keep.
 
+use std::cell::RefCell;
+
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 
 use crate::array::Array;
 
@@ -17,6 +20,20 @@ pub enum Source {
 
 impl Source {
     pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        // Most programs use one class, and looking through its bases takes as long as a small exchange.
+        thread_local!(static LAST: RefCell<Option<(Py<PyType>, Source)>> = const { RefCell::new(None) });
+        let class = object.get_type();
+        let last =
+            LAST.with_borrow(|last| last.as_ref().filter(|(last, _)| last.is(&class)).map(|last| last.1));
+        if let Some(source) = last {
+            return Ok(source);
+        }
+        let source = Self::of_class(&class)?;
+        LAST.replace(Some((class.unbind(), source)));
+        Ok(source)
+    }
+
+    fn of_class(class: &Bound<'_, PyType>) -> PyResult<Self> {
         const PACKAGES: [(&str, Source); 5] = [
             ("numpy", Source::Numpy),
             ("cupy", Source::Cupy),
@@ -24,8 +41,8 @@ impl Source {
             ("jax", Source::Jax),
             ("jaxlib", Source::Jax),
         ];
-        for class in object.get_type().mro() {
-            let module = class.getattr(intern!(object.py(), "__module__"))?;
+        for class in class.mro() {
+            let module = class.getattr(intern!(class.py(), "__module__"))?;
             let package = module.extract::<&str>()?.split('.').next();
             if let Some(&(_, source)) = PACKAGES.iter().find(|(name, _)| package == Some(name)) {
                 return Ok(source);

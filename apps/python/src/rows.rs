@@ -90,28 +90,30 @@ fn announce(call: &Call<'_>, name: &str, rows: &Array, counts: &[usize]) -> Resu
 /// Calls `allocate` with the shape of `rows` rows like those of `input`.
 fn new_output<'py>(
     call: &mut Call<'py>,
-    allocate: &Bound<'py, PyAny>,
+    allocate: impl FnOnce(Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyAny>>,
     input: &Array,
     rows: usize,
 ) -> Result<(Bound<'py, PyAny>, Array)> {
     let mut shape = input.shape.clone();
     shape[0] = rows;
-    let object = allocate.call1((PyTuple::new(call.py, shape)?,))?;
+    let object = allocate(PyTuple::new(call.py, shape)?)?;
     let output = call.rows(&object, Access::Write)?;
     check_rows_alike(input, &output)?;
     ensure!(output.rows()? == rows, "{rows} rows are coming, and the output has {}", output.rows()?);
     Ok((object, output))
 }
 
+/// `empty` is that of the array's kind, here and below.
 #[pyfunction]
 pub fn all_to_allv<'py>(
-    comm: &Comm,
+    comm: &Bound<'py, Comm>,
     rows: &Bound<'py, PyAny>,
     counts: &Bound<'py, PyList>,
     plan: Option<&Plan>,
-    allocate: &Bound<'py, PyAny>,
+    empty: &Bound<'py, PyAny>,
 ) -> Result<(Bound<'py, PyAny>, Vec<usize>)> {
-    let mut call = Call::blocking(rows.py(), comm)?;
+    let mut call = Call::blocking(rows.py(), comm.get())?;
+    let allocate = |shape| empty.call1((comm, rows, shape));
     let input = call.rows(rows, Access::Read)?;
     let sent = checked_counts("send_counts", counts.extract()?, call.open.comm.size(), &input)?;
     let received = announce(&call, "all_to_allv", &input, &sent)?;
@@ -128,11 +130,12 @@ pub fn all_to_allv<'py>(
 
 #[pyfunction]
 pub fn all_gather<'py>(
-    comm: &Comm,
+    comm: &Bound<'py, Comm>,
     rows: &Bound<'py, PyAny>,
-    allocate: &Bound<'py, PyAny>,
+    empty: &Bound<'py, PyAny>,
 ) -> Result<Bound<'py, PyAny>> {
-    let mut call = Call::blocking(rows.py(), comm)?;
+    let mut call = Call::blocking(rows.py(), comm.get())?;
+    let allocate = |shape| empty.call1((comm, rows, shape));
     let input = call.rows(rows, Access::Read)?;
     let counts = announce(&call, "all_gather", &input, &vec![input.rows()?; call.open.comm.size()])?;
     let (result, output) = new_output(&mut call, allocate, &input, counts.iter().sum())?;
