@@ -947,6 +947,66 @@ module rankweave
   end interface
 
   interface
+    integer(c_int) function c_syrk(context, triangle, op, alpha, a, beta, c, options) bind(c, name="rankweave_syrk")
+      import
+      type(c_ptr), value :: context
+      integer(c_signed_char), value :: triangle
+      integer(c_signed_char), value :: op
+      type(c_ptr), value :: alpha
+      type(rankweave_matrix), intent(in) :: a
+      type(c_ptr), value :: beta
+      type(rankweave_matrix), intent(in) :: c
+      character(kind=c_char), intent(in), optional :: options(*)
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_herk(context, triangle, op, alpha, a, beta, c, options) bind(c, name="rankweave_herk")
+      import
+      type(c_ptr), value :: context
+      integer(c_signed_char), value :: triangle
+      integer(c_signed_char), value :: op
+      type(c_ptr), value :: alpha
+      type(rankweave_matrix), intent(in) :: a
+      type(c_ptr), value :: beta
+      type(rankweave_matrix), intent(in) :: c
+      character(kind=c_char), intent(in), optional :: options(*)
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_symm(context, side, triangle, alpha, a, b, beta, c, options) bind(c, &
+        name="rankweave_symm")
+      import
+      type(c_ptr), value :: context
+      integer(c_signed_char), value :: side
+      integer(c_signed_char), value :: triangle
+      type(c_ptr), value :: alpha
+      type(rankweave_matrix), intent(in) :: a
+      type(rankweave_matrix), intent(in) :: b
+      type(c_ptr), value :: beta
+      type(rankweave_matrix), intent(in) :: c
+      character(kind=c_char), intent(in), optional :: options(*)
+    end function
+  end interface
+
+  interface
+    integer(c_int) function c_hemm(context, side, triangle, alpha, a, b, beta, c, options) bind(c, &
+        name="rankweave_hemm")
+      import
+      type(c_ptr), value :: context
+      integer(c_signed_char), value :: side
+      integer(c_signed_char), value :: triangle
+      type(c_ptr), value :: alpha
+      type(rankweave_matrix), intent(in) :: a
+      type(rankweave_matrix), intent(in) :: b
+      type(c_ptr), value :: beta
+      type(rankweave_matrix), intent(in) :: c
+      character(kind=c_char), intent(in), optional :: options(*)
+    end function
+  end interface
+
+  interface
     type(c_ptr) function c_gemm_report() bind(c, name="rankweave_gemm_report")
       import
     end function
@@ -1400,17 +1460,18 @@ module rankweave
       rankweave_group_all_to_allv_counted, rankweave_group_dispatch, rankweave_group_combine, rankweave_group_connect, &
       rankweave_connection_destroy, rankweave_group_send_memory, rankweave_group_recv_memory, rankweave_remote_size, &
       rankweave_remote_destroy, rankweave_group_put, rankweave_group_get, rankweave_group_signal, &
-      rankweave_group_wait_signal, rankweave_local_shape, rankweave_gemm, rankweave_gemm_with, rankweave_gemm_moduli, &
-      rankweave_redistribute, rankweave_even_part, rankweave_array_create, rankweave_array_of_matrix, &
-      rankweave_array_describe, rankweave_array_destroy, rankweave_redistribute_array, &
-      rankweave_group_redistribute_array, rankweave_exchange_halo, rankweave_group_exchange_halo, rankweave_gemm_arrays, &
-      rankweave_file_begin, rankweave_file_with_array, rankweave_file_with_zeros, rankweave_file_with_real, &
-      rankweave_file_with_integer, rankweave_file_with_slice, rankweave_file_append, rankweave_file_stack, &
-      rankweave_file_stack_real, rankweave_file_stack_integer, rankweave_file_chunks, rankweave_file_gzip, &
-      rankweave_file_text_attribute, rankweave_file_real_attribute, rankweave_file_integer_attribute, &
-      rankweave_file_write, rankweave_file_add, rankweave_file_discard, rankweave_dataset_dims, rankweave_read_array, &
-      rankweave_read_real, rankweave_read_integer, rankweave_read_real_attribute, rankweave_read_integer_attribute, &
-      rankweave_dataset_shape, rankweave_read, rankweave_run_job, rankweave_run_job_with
+      rankweave_group_wait_signal, rankweave_local_shape, rankweave_gemm, rankweave_gemm_with, rankweave_syrk, &
+      rankweave_herk, rankweave_symm, rankweave_hemm, rankweave_gemm_moduli, rankweave_redistribute, &
+      rankweave_even_part, rankweave_array_create, rankweave_array_of_matrix, rankweave_array_describe, &
+      rankweave_array_destroy, rankweave_redistribute_array, rankweave_group_redistribute_array, &
+      rankweave_exchange_halo, rankweave_group_exchange_halo, rankweave_gemm_arrays, rankweave_file_begin, &
+      rankweave_file_with_array, rankweave_file_with_zeros, rankweave_file_with_real, rankweave_file_with_integer, &
+      rankweave_file_with_slice, rankweave_file_append, rankweave_file_stack, rankweave_file_stack_real, &
+      rankweave_file_stack_integer, rankweave_file_chunks, rankweave_file_gzip, rankweave_file_text_attribute, &
+      rankweave_file_real_attribute, rankweave_file_integer_attribute, rankweave_file_write, rankweave_file_add, &
+      rankweave_file_discard, rankweave_dataset_dims, rankweave_read_array, rankweave_read_real, rankweave_read_integer, &
+      rankweave_read_real_attribute, rankweave_read_integer_attribute, rankweave_dataset_shape, rankweave_read, &
+      rankweave_run_job, rankweave_run_job_with
   public :: rankweave_error_message, rankweave_gemm_report, rankweave_version, rankweave_init, rankweave_write
   public :: rankweave_read_text_attribute
 
@@ -1626,6 +1687,76 @@ contains
     if (present(options)) allocate (c_options, source=to_c(options))
     outcome = c_gemm_with(context, letter(op_a), letter(op_b), factor(alpha, c%type, c_alpha), a, b, factor(beta, &
         c%type, c_beta), c, c_options, residual)
+  end function
+
+  integer(c_int) function rankweave_syrk(context, triangle, op, alpha, a, beta, c, options) result(outcome)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: triangle
+    character(*), intent(in) :: op
+    class(*), intent(in) :: alpha
+    type(rankweave_matrix), intent(in) :: a
+    class(*), intent(in) :: beta
+    type(rankweave_matrix), intent(in) :: c
+    character(*), intent(in), optional :: options
+    complex(c_double_complex), target :: c_alpha
+    complex(c_double_complex), target :: c_beta
+    character(kind=c_char), allocatable :: c_options(:)
+    if (present(options)) allocate (c_options, source=to_c(options))
+    outcome = c_syrk(context, letter(triangle), letter(op), factor(alpha, c%type, c_alpha), a, factor(beta, c%type, &
+        c_beta), c, c_options)
+  end function
+
+  integer(c_int) function rankweave_herk(context, triangle, op, alpha, a, beta, c, options) result(outcome)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: triangle
+    character(*), intent(in) :: op
+    class(*), intent(in) :: alpha
+    type(rankweave_matrix), intent(in) :: a
+    class(*), intent(in) :: beta
+    type(rankweave_matrix), intent(in) :: c
+    character(*), intent(in), optional :: options
+    complex(c_double_complex), target :: c_alpha
+    complex(c_double_complex), target :: c_beta
+    character(kind=c_char), allocatable :: c_options(:)
+    if (present(options)) allocate (c_options, source=to_c(options))
+    outcome = c_herk(context, letter(triangle), letter(op), factor(alpha, c%type, c_alpha), a, factor(beta, c%type, &
+        c_beta), c, c_options)
+  end function
+
+  integer(c_int) function rankweave_symm(context, side, triangle, alpha, a, b, beta, c, options) result(outcome)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: side
+    character(*), intent(in) :: triangle
+    class(*), intent(in) :: alpha
+    type(rankweave_matrix), intent(in) :: a
+    type(rankweave_matrix), intent(in) :: b
+    class(*), intent(in) :: beta
+    type(rankweave_matrix), intent(in) :: c
+    character(*), intent(in), optional :: options
+    complex(c_double_complex), target :: c_alpha
+    complex(c_double_complex), target :: c_beta
+    character(kind=c_char), allocatable :: c_options(:)
+    if (present(options)) allocate (c_options, source=to_c(options))
+    outcome = c_symm(context, letter(side), letter(triangle), factor(alpha, c%type, c_alpha), a, b, factor(beta, c%type, &
+        c_beta), c, c_options)
+  end function
+
+  integer(c_int) function rankweave_hemm(context, side, triangle, alpha, a, b, beta, c, options) result(outcome)
+    type(c_ptr), intent(in) :: context
+    character(*), intent(in) :: side
+    character(*), intent(in) :: triangle
+    class(*), intent(in) :: alpha
+    type(rankweave_matrix), intent(in) :: a
+    type(rankweave_matrix), intent(in) :: b
+    class(*), intent(in) :: beta
+    type(rankweave_matrix), intent(in) :: c
+    character(*), intent(in), optional :: options
+    complex(c_double_complex), target :: c_alpha
+    complex(c_double_complex), target :: c_beta
+    character(kind=c_char), allocatable :: c_options(:)
+    if (present(options)) allocate (c_options, source=to_c(options))
+    outcome = c_hemm(context, letter(side), letter(triangle), factor(alpha, c%type, c_alpha), a, b, factor(beta, c%type, &
+        c_beta), c, c_options)
   end function
 
   integer(c_int) function rankweave_redistribute(context, op, from, to) result(outcome)

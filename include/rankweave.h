@@ -433,6 +433,22 @@ int rankweave_gemm_with(rankweave_context context, char op_a, char op_b, const v
                         const rankweave_matrix* b, const void* beta, const rankweave_matrix* c,
                         const char* options, double* residual);
 
+/* Collective. A rank-k update of one `triangle` of C, 'L' or 'U', in about half a product's time. The other triangle is left alone.
+ * syrk: C = alpha A A^T + beta C for the `op` 'N', and alpha A^T A + beta C for 'T'.
+ * herk: the same with A^H and the op 'C'. Its factors are of the matrices' type too, with imaginary parts of 0.
+ * They take memory for another C. The rest is as for rankweave_gemm_with, without half precision. */
+int rankweave_syrk(rankweave_context context, char triangle, char op, const void* alpha, const rankweave_matrix* a,
+                   const void* beta, const rankweave_matrix* c, const char* options);
+int rankweave_herk(rankweave_context context, char triangle, char op, const void* alpha, const rankweave_matrix* a,
+                   const void* beta, const rankweave_matrix* c, const char* options);
+
+/* Collective. C = alpha A B + beta C for the `side` 'L', and alpha B A + beta C for 'R'. A is symmetric, or for hemm Hermitian, and
+ * only its `triangle` is read. They take memory for another A. The rest is as for rankweave_syrk. */
+int rankweave_symm(rankweave_context context, char side, char triangle, const void* alpha, const rankweave_matrix* a,
+                   const rankweave_matrix* b, const void* beta, const rankweave_matrix* c, const char* options);
+int rankweave_hemm(rankweave_context context, char side, char triangle, const void* alpha, const rankweave_matrix* a,
+                   const rankweave_matrix* b, const void* beta, const rankweave_matrix* c, const char* options);
+
 /* What this thread's latest product ran on: "int8, with 14 moduli", or "native, because" and a reason. It is empty if that
  * product failed, and valid until the next. */
 const char* rankweave_gemm_report(void);

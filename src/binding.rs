@@ -1,12 +1,14 @@
-//! What the Python module needs besides the public API. It is not a stable interface.
+//! What the Python module and the ScaLAPACK drop-in need besides the public API. It is not a stable interface.
 
+use crate::array::{Blend, DistView, DistViewMut, OwnedTile, Piece, Placed, Stored, copy_between};
 use crate::collective::{Call, Packed};
 use crate::comm::{Comm, Options, Runtime};
 use crate::device::{BoundCopies, Device, DeviceBuffer, HostBuffer, NdView, NdViewMut, ViewMut};
-use crate::element::Element;
+use crate::element::{Element, Op, Scalar};
 use crate::error::{Error, Result, ensure};
 use crate::group::Group;
 use crate::io::Hdf5;
+use crate::layout::{Decomposition, GlobalRange, Layout};
 use crate::memory::{Copies, StridedCopy};
 pub use crate::progress::set_long_wait_hook;
 use crate::transport::Engine;
@@ -102,4 +104,57 @@ pub struct Contents {
 pub fn contents(file: &Hdf5<'_>, dataset: &str, slice: &str) -> Result<Contents> {
     let (dims, number) = file.contents(dataset, slice)?;
     Ok(Contents { dims, dtype: number.map(|number| number.to_string()) })
+}
+
+/// A matrix on a grid of some of a communicator's ranks.
+#[derive(Debug)]
+pub struct OnGrid<Tile> {
+    /// Which rank of the grid holds each element.
+    pub layout: Layout,
+    /// The rank in the communicator of each of the grid's.
+    pub ranks: Vec<usize>,
+    /// This rank's tile, which is empty if it is not in the grid.
+    pub tile: Tile,
+}
+
+/// Copies a matrix to one of its shape on another grid. The two must not overlap, and `to` should be row-major. Every rank
+/// of `comm` must call it.
+pub fn copy_matrix<T: Element>(
+    comm: &Comm,
+    from: OnGrid<NdView<'_, T>>,
+    to: OnGrid<NdViewMut<'_, T>>,
+) -> Result<()> {
+    let from = Placed { cut: Decomposition::from(&from.layout), ranks: from.ranks, piece: from.tile.array };
+    copy_between(
+        comm,
+        &from,
+        &Placed { cut: Decomposition::from(&to.layout), ranks: to.ranks, piece: to.tile.array },
+    )
+}
+
+/// C = alpha op(A) + beta C, for two matrices in one kind of memory and storage order that do not overlap. With a factor of 0,
+/// its matrix is not read. Every rank must call it, with the same arguments.
+pub fn add<T: Scalar>(alpha: T, op: Op, a: DistView<'_, T>, beta: T, c: DistViewMut<'_, T>) -> Result<()> {
+    let (a, c) = (if op == Op::N { a.stored } else { a.stored.transposed() }, c.stored);
+    let conjugates = op == Op::C && T::TYPE.is_complex();
+    let blend = Blend { alpha: alpha.widen(), beta: beta.widen(), conjugates, ..Blend::copy(T::TYPE) };
+    let bring = |to: &Stored<'_>| Piece::from(a.clone()).redistribution(&to.clone().into()).run(c.tile.comm);
+    if alpha.is_zero() {
+        if beta.is_one() { Ok(()) } else { blend.run(&c.tile, &c.tile) }
+    } else if op == Op::N && a.tile.layout.places_like(&c.tile.layout) {
+        blend.run(&a.tile, &c.tile)
+    } else if beta.is_zero() {
+        bring(&c)?;
+        if alpha.is_one() && !conjugates { Ok(()) } else { blend.run(&c.tile, &c.tile) }
+    } else {
+        let brought = c.tile.comm.agree_on("add", OwnedTile::like(&c.tile))?;
+        bring(&Stored { tile: brought.borrow(), ..c })?;
+        blend.run(&brought.borrow(), &c.tile)
+    }
+}
+
+/// The layout of the sub-matrix from this row and column on.
+pub fn sub_layout(layout: &Layout, first: [usize; 2]) -> Layout {
+    let [(top, rows), (left, cols)] = [0, 1].map(|dim| (first[dim], layout.shape()[dim]));
+    layout.slice([top..rows, left..cols].map(GlobalRange::new))
 }

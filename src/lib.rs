@@ -65,9 +65,9 @@ pub use group::{
 };
 pub use io::{Attribute, Hdf5};
 pub use job::{Forecast, Job, Overrides, Run, StepForecast, StepReport};
-pub use layout::{Decomposition, Grid, Layout};
+pub use layout::{Decomposition, Grid, Layout, Triangle};
 pub use linalg::{
-    Gemm, GemmReport, GemmSchedule, Method, Multiplicand, Operand, Pipeline, Strategy, Transfer,
+    Gemm, GemmReport, GemmSchedule, Method, Multiplicand, Operand, Pipeline, Side, Strategy, Transfer,
 };
 pub use plan::{Algorithm, Chunks, Collective, Plan, PlanBuilder, PlanPair, PlanSummary};
 pub use transport::{Counters, Route, Transport};

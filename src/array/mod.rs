@@ -1,7 +1,10 @@
 //! Distributed matrices and arrays: their storage, views of them, and redistribution between layouts.
 
+mod between;
+mod blend;
 mod dist_array;
 mod in_group;
+mod mirror;
 mod piece;
 mod redistribute;
 mod tile;
@@ -9,7 +12,10 @@ mod view;
 
 use std::fmt;
 
+pub(crate) use between::{Placed, copy_between};
+pub(crate) use blend::Blend;
 pub use dist_array::{DistArray, DistArrayMut};
+pub(crate) use mirror::Mirror;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, s};
 pub(crate) use piece::Piece;
 pub(crate) use redistribute::{redistribute, redistribution_scratch};

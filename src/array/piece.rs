@@ -73,6 +73,18 @@ fn elements<'a>(
     array
 }
 
+/// The elements of `memory` that one side of these blocks stands for, unless there are none.
+pub(super) fn share<'a, 'b>(
+    peer: usize,
+    blocks: impl IntoIterator<Item = &'b Vec<Series>>,
+    memory: &Strided<'a>,
+    side: fn(&Series) -> Starts,
+    order: &[usize],
+) -> Option<Share<'a>> {
+    let arrays = Vec::from_iter(blocks.into_iter().map(|block| elements(memory, block, side, order)));
+    (!arrays.is_empty()).then_some(Share { peer, arrays })
+}
+
 impl<'a> Piece<'a> {
     /// Every rank must call it, and if `memory` is an error on one rank it fails on all.
     pub fn adopt(comm: &Comm, cut: &Decomposition, ghosts: &[usize], memory: Strided<'a>) -> Result<Self> {
@@ -152,9 +164,7 @@ impl<'a> Piece<'a> {
         let (me, interior, own) = (self.comm.rank(), self.interior(), wanted(self.comm.rank()));
         let share =
             |peer: usize, blocks: Vec<Vec<Series>>, memory: &Strided<'a>, side: fn(&Series) -> Starts| {
-                let blocks = blocks.iter().filter(|block| peer != me || matters(block));
-                let arrays = Vec::from_iter(blocks.map(|block| elements(memory, block, side, order)));
-                (!arrays.is_empty()).then_some(Share { peer, arrays })
+                share(peer, blocks.iter().filter(|block| peer != me || matters(block)), memory, side, order)
             };
         let sent =
             |peer| share(peer, wanted(peer)?.found_in(&self.cut, me), &interior, |series| series.source);

@@ -43,6 +43,15 @@ impl OwnedTile {
         Ok(Self::of(comm, layout.clone(), size, memory))
     }
 
+    /// Allocates a tile with the layout of `tile`, in the same kind of memory. The pool keeps pinned memory for the next call.
+    pub fn like(tile: &Tile<'_>) -> Result<Self> {
+        let space = if tile.region.on_device() { Space::Device } else { Space::Host };
+        if space == Space::Host {
+            tile.comm.device().keep_pinned(tile.region.len());
+        }
+        Self::new(tile.comm, &tile.layout, tile.size, space)
+    }
+
     /// Wraps an allocation that is large enough for this rank's tile.
     pub fn of(comm: &Comm, layout: Layout, size: usize, memory: Allocation) -> Self {
         Self { memory, layout, size, comm: comm.clone() }

@@ -39,6 +39,12 @@ impl Cube {
         Self::new(axes, |at| (at.m * grid.k + at.k) * grid.n + at.n)
     }
 
+    /// The cube of one layer in which m and n are dealt in blocks, so that all ranks have about as much of a triangle of C.
+    pub fn cyclic(sizes: Mnk, grid: Mnk, block: usize) -> Self {
+        let axes = Mnk::from_fn(|dim| Axis::cyclic(sizes[dim], grid[dim], block));
+        Self::new(axes, |at| at.m * grid.n + at.n)
+    }
+
     /// The cube on which the matrix `role` is stationary in `layout`, which is a layout of op(A), op(B) or C.
     pub fn around(role: Role, layout: &Layout, sizes: Mnk) -> Self {
         let [rows, cols] = role.dims();

@@ -8,6 +8,7 @@ mod index;
 mod matrix_axis;
 mod overlap;
 mod roles;
+mod triangle;
 
 use std::fmt;
 use std::sync::Arc;
@@ -22,6 +23,8 @@ pub(crate) use matrix_axis::MatrixAxis;
 use matrix_axis::MatrixAxis::{Cols, Rows};
 pub(crate) use overlap::{Series, Starts, Wanted};
 pub(crate) use roles::{Mnk, Role, Side};
+pub(crate) use triangle::Staircase;
+pub use triangle::Triangle;
 
 use crate::element::Op;
 use crate::error::{Result, ensure};

@@ -10,7 +10,7 @@ use crate::array::Stored;
 use crate::comm::{Agreement, Comm};
 use crate::element::Op;
 use crate::error::{Error, Result, ensure, error};
-use crate::layout::{Mnk, Role, Side};
+use crate::layout::{Mnk, Role, Side, Triangle};
 use crate::memory::Place;
 use crate::progress;
 
@@ -73,6 +73,7 @@ impl<'a> Arguments<'a> {
             sizes,
             matrices: described,
             b_is_a: None,
+            triangle: product.triangle,
             reads_c: product.reads_c(),
             is_pageable: survey.is_pageable,
             rows_are_outer: product.rows_are_outer(),
@@ -173,6 +174,7 @@ impl<'a> Arguments<'a> {
         let mut product = self.product;
         product.ops = product.ops.swapped();
         product.is_swapped = true;
+        product.triangle = product.triangle.map(Triangle::transposed);
         product.tuning.strategy = product.tuning.strategy.transposed();
         Self {
             product,

@@ -72,6 +72,7 @@ impl<T: Scalar> Gemm<T> {
             beta: 0.0.into(),
             ops: PerOperand { a: Op::N, b: Op::N },
             tuning: Tuning::default(),
+            triangle: None,
             is_swapped: false,
         };
         Self { product, scalar: PhantomData }
@@ -167,7 +168,7 @@ impl<T: Scalar> Gemm<T> {
         b: impl Into<DistView<'a, T>>,
         c: impl Into<DistViewMut<'a, T>>,
     ) -> Result<()> {
-        let call = self.agree(a.into().stored, b.into().stored, c.into().stored)?;
+        let call = self.product.agree(a.into().stored, b.into().stored, c.into().stored)?;
         call.with_operands(|operands| call.run(operands)).map(drop)
     }
 
@@ -179,7 +180,7 @@ impl<T: Scalar> Gemm<T> {
         b: impl Into<DistView<'a, T>>,
         c: impl Into<DistView<'a, T>>,
     ) -> Result<Option<GemmSchedule>> {
-        let call = self.agree(a.into().stored, b.into().stored, c.into().stored)?;
+        let call = self.product.agree(a.into().stored, b.into().stored, c.into().stored)?;
         let machine = Machine::of(call.comm());
         Ok(call.schedule.map(|schedule| GemmSchedule::new(&schedule, &call.problem, &machine)))
     }
@@ -196,7 +197,7 @@ impl<T: Scalar> Gemm<T> {
         b: impl Into<DistView<'a, T>>,
         c: impl Into<DistViewMut<'a, T>>,
     ) -> Result<f64> {
-        let report = Self::report(self.agree(a.into().stored, b.into().stored, c.into().stored)?, true)?;
+        let report = self.product.run(a.into().stored, b.into().stored, c.into().stored, true)?;
         Ok(report.residual.expect("it has been checked"))
     }
 
@@ -219,8 +220,8 @@ impl<T: Scalar> Gemm<T> {
         c: impl Into<DistViewMut<'a, T>>,
         is_checked: bool,
     ) -> Result<GemmReport> {
-        let gemm = Self { product: Product { operand: M::ELEMENT_TYPE, ..self.product }, ..*self };
-        Self::report(gemm.agree(a.into().stored, b.into().stored, c.into().stored)?, is_checked)
+        let product = Product { operand: M::ELEMENT_TYPE, ..self.product };
+        product.run(a.into().stored, b.into().stored, c.into().stored, is_checked)
     }
 
     /// Checks `c` as the result of this product with beta = 0, without multiplying.
@@ -232,13 +233,23 @@ impl<T: Scalar> Gemm<T> {
         b: impl Into<DistView<'a, T>>,
         c: impl Into<DistView<'a, T>>,
     ) -> Result<f64> {
-        let call = self.agree(a.into().stored, b.into().stored, c.into().stored)?;
+        let call = self.product.agree(a.into().stored, b.into().stored, c.into().stored)?;
         call.with_operands(|operands| {
             Check::before(&call.product, &operands, &call.tiles.c)?.after(&call.tiles.c)
         })
     }
+}
 
-    fn report(call: Call<'_>, is_checked: bool) -> Result<GemmReport> {
+impl Product {
+    /// Multiplies, perhaps with the check, and says what ran. Every rank must call it.
+    pub(super) fn run<'a>(
+        self,
+        a: Stored<'a>,
+        b: Stored<'a>,
+        c: Stored<'a>,
+        is_checked: bool,
+    ) -> Result<GemmReport> {
+        let call = self.agree(a, b, c)?;
         call.with_operands(|operands| {
             let check =
                 is_checked.then(|| Check::before(&call.product, &operands, &call.tiles.c)).transpose()?;
@@ -247,9 +258,9 @@ impl<T: Scalar> Gemm<T> {
         })
     }
 
-    fn agree<'a>(&self, a: Stored<'a>, b: Stored<'a>, c: Stored<'a>) -> Result<Call<'a>> {
+    fn agree<'a>(self, a: Stored<'a>, b: Stored<'a>, c: Stored<'a>) -> Result<Call<'a>> {
         let arguments = Arguments {
-            product: self.product,
+            product: self,
             matrices: PerMatrix { a, b, c },
             after_products: PerOperand::default(),
             is_pipelined: false,

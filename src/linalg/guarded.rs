@@ -43,12 +43,18 @@ impl Outcome {
 
     pub fn report(&self, comm: &Comm, planned: Option<&Schedule>, problem: &Problem) -> GemmReport {
         let schedule = self.refitted.as_ref().or(planned);
+        let (machine, is_native) =
+            (Machine::of(comm), matches!(self.engine, Ran::Native(_) | Ran::Refused(_)));
         let native = |reason: String| GemmReport {
             method: Method::Native,
             moduli: 0,
             digit_pairs: 0,
             reason,
-            schedule: schedule.map(|schedule| GemmSchedule::new(schedule, problem, &Machine::of(comm))),
+            one_triangle: is_native
+                && schedule.is_some()
+                && problem.triangle.is_some()
+                && !machine.is_multi_device,
+            schedule: schedule.map(|schedule| GemmSchedule::new(schedule, problem, &machine)),
             residual: None,
         };
         match self.engine {

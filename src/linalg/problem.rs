@@ -2,7 +2,7 @@
 
 use super::roles::{PerMatrix, PerOperand};
 use crate::element::{ElementType, ScalarType};
-use crate::layout::{Layout, Mnk};
+use crate::layout::{Layout, Mnk, Triangle};
 
 /// One of op(A), op(B) and C.
 #[derive(Clone, Debug)]
@@ -25,6 +25,8 @@ pub(crate) struct Problem {
     /// `Some` if A and B are one matrix that has yet to be loaded. It is true if op(B) is the transpose of op(A).
     pub b_is_a: Option<bool>,
     pub reads_c: bool,
+    /// If only one triangle of C is wanted.
+    pub triangle: Option<Triangle>,
     /// Whether some rank has its tile in host memory that is not pinned.
     pub is_pageable: PerMatrix<bool>,
     /// See [`Product::rows_are_outer`](super::product::Product::rows_are_outer).

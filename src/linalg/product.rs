@@ -7,7 +7,7 @@ use super::tuning::{Method, Tuning};
 use crate::device::{GemmInput, GemmOutput, LocalGemm};
 use crate::element::{ElementType, Op, ScalarType};
 use crate::error::{Result, ensure};
-use crate::layout::{Mnk, Role};
+use crate::layout::{Mnk, Role, Triangle};
 use crate::memory::{Geometry, Region};
 
 /// C = alpha op(A) op(B) + beta C.
@@ -21,6 +21,8 @@ pub(crate) struct Product {
     pub beta: Complex64,
     pub ops: PerOperand<Op>,
     pub tuning: Tuning,
+    /// If only one triangle of C is wanted. What the other gets is then not specified, so beta must be 0.
+    pub triangle: Option<Triangle>,
     /// Whether it is the transpose of the caller's product, so that its A is the caller's B.
     pub is_swapped: bool,
 }

@@ -10,7 +10,7 @@ use super::product::Product;
 use super::roles::{PerMatrix, PerOperand};
 use super::schedule::Schedule;
 use crate::array::Tile;
-use crate::layout::{Mnk, Role, Side};
+use crate::layout::{Mnk, Role, Side, Staircase};
 use crate::transport::Key;
 
 /// Stands for the root of an owner that is outside this rank's broadcast group.
@@ -102,6 +102,13 @@ impl<'a> RankProduct<'a> {
             is_last: position.is_last,
             key: comm.next_key(),
         }
+    }
+
+    /// Its part of the triangle, if only that is wanted of C.
+    pub fn staircase(&self) -> Option<Staircase<'a>> {
+        let (cube, triangle) = (&self.schedule.cube, self.product.triangle?);
+        let at = cube.coords(self.c.comm.rank());
+        Some(Staircase { triangle, rows: &cube.axes.m, cols: &cube.axes.n, at: [at.m, at.n] })
     }
 
     /// The largest block on any rank.

@@ -21,6 +21,8 @@ pub struct GemmReport {
     pub digit_pairs: usize,
     /// Why the product was native. It is empty for one on the int8 engine.
     pub reason: String,
+    /// Whether it multiplied only for one triangle of the result.
+    pub one_triangle: bool,
     /// The schedule that ran, unless there was nothing to multiply.
     #[serde(skip)]
     pub schedule: Option<GemmSchedule>,
@@ -37,7 +39,9 @@ impl fmt::Display for GemmReport {
             Self { method: Method::Int8, moduli, .. } => write!(f, "int8, with {moduli} moduli"),
             Self { reason, .. } => write!(f, "native, because {reason}"),
         }?;
-        if self.digit_pairs > 1 {
+        if self.one_triangle {
+            write!(f, ", on one triangle")
+        } else if self.digit_pairs > 1 {
             write!(f, " and {} of digits", counted(self.digit_pairs, "pair"))
         } else {
             Ok(())

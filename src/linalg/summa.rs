@@ -221,7 +221,7 @@ impl<'a> Engine<'a> {
             MultiDeviceGemm::new(comm.devices(), comm.device_speeds(), product.scalar, &blocks, threshold)?;
         Ok(Self::Other(match split {
             Some(engine) => Box::new(engine),
-            None => Box::new(Blas),
+            None => Box::new(Blas::new(products[0].staircase(), comm.device().is_cpu())),
         }))
     }
 }

@@ -576,6 +576,32 @@ static void products(int memory) {
     release(memory, a.data), release(memory, c.data);
 }
 
+static double of_lower_gram(int64_t i, int64_t j) { return i >= j ? of_gram(i, j) : 0; }
+
+static double of_a_by_gram(int64_t i, int64_t j) {
+    double sum = 0;
+    for (int l = 0; l < COLS; ++l) sum += of_a(i, l) * of_gram(l, j);
+    return sum;
+}
+
+/* For real matrices, herk and hemm are syrk and symm. */
+static void symmetric_products(int memory, int is_hermitian) {
+    rankweave_matrix a = {.rows = ROWS, .cols = COLS, .block_rows = 4, .block_cols = 3, .type = F64, .grid_rows = size, .grid_cols = 1,
+                          .storage = is_hermitian ? RANKWEAVE_COLUMN_MAJOR : RANKWEAVE_ROW_MAJOR};
+    rankweave_matrix gram = a, c = a;
+    const double one = 1, none = 0;
+    gram.rows = COLS;
+    visit(&a, memory, of_a), visit(&gram, memory, zero), visit(&c, memory, zero);
+    REFUSED(rankweave_syrk(context, ON_1('X', 'L'), 'T', &one, &a, &none, &gram, NULL), "`triangle`");
+    REFUSED(rankweave_syrk(context, ON_1('U', 'L'), 'T', &one, &a, &none, &gram, NULL), "disagree");
+    REFUSED(rankweave_symm(context, ON_1('X', 'R'), 'L', &one, &gram, &a, &none, &c, NULL), "`side`");
+    OK((is_hermitian ? rankweave_herk : rankweave_syrk)(context, 'L', is_hermitian ? 'C' : 'T', &one, &a, &none, &gram, NULL));
+    visit(&gram, memory, of_lower_gram);
+    OK((is_hermitian ? rankweave_hemm : rankweave_symm)(context, 'R', 'L', &one, &gram, &a, &none, &c, NULL));
+    visit(&c, memory, of_a_by_gram);
+    release(memory, a.data), release(memory, gram.data), release(memory, c.data);
+}
+
 int main(int argc, char** argv) {
     HOLDS(argc == 2);
     start(&argc, &argv);
@@ -594,6 +620,7 @@ int main(int argc, char** argv) {
             routing(memory, way);
             one_sided(memory, way ? LIBRARY_DEVICE : LIBRARY_HOST, memory == OWN_HOST ? RANKWEAVE_TRANSPORT_MPI : RANKWEAVE_TRANSPORT_AUTO);
             redistribution(memory, way ? F64 : RANKWEAVE_I16);
+            symmetric_products(memory, way);
         }
         products(memory);
     }

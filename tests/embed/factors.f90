@@ -25,6 +25,11 @@ program factors
   if (rankweave_gemm_with(context, "N", "N", 1, of_a, of_a, 0, of_c, "method=int8") /= RANKWEAVE_OK) error stop 8
   if (rankweave_gemm_moduli(moduli) /= RANKWEAVE_OK .or. moduli /= 1) error stop 9
   if (rankweave_gemm_report() /= "int8, with 1 modulus" .or. .not. all(abs(c - matmul(a, a)) <= 0)) error stop 10
+  c = 7
+  if (rankweave_syrk(context, "U", "N", 2, of_a, 1, of_c, "") /= RANKWEAVE_OK) error stop 11
+  if (.not. all(abs(c - reshape([27, 7, 35, 47], [2, 2])) <= 0)) error stop 12
+  if (rankweave_symm(context, "L", "L", 1, of_a, of_a, 0, of_c, "") /= RANKWEAVE_OK) error stop 13
+  if (.not. all(abs(c - reshape([5, 10, 11, 22], [2, 2])) <= 0)) error stop 14
   if (rankweave_destroy(context) /= RANKWEAVE_OK) error stop 7
   print "(a)", "passed"
   call mpi_finalize(error)

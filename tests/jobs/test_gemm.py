@@ -1,8 +1,10 @@
 """The gemm step, against numpy."""
 
+import json
+
 import h5py
 import numpy as np
-from harness import CORPUS, ROOT, JobTest, gemm, needs_corpus, setups, source
+from harness import BACKENDS, CORPUS, ROOT, JobTest, gemm, needs_corpus, setups, source
 
 OPS = {"N": lambda x: x, "T": lambda x: x.T, "C": lambda x: x.conj().T}
 
@@ -56,6 +58,27 @@ class Gemm(JobTest):
                 found = self.run_job(*setup, "--set", "runtime.cut_at=600", ranks=4)
                 for name, (value, dtype) in expected.items():
                     self.assert_close(found[name], value, dtype)
+
+    def test_a_gram_matrix_is_multiplied_for_one_triangle(self):
+        a, z = self.random((900, 1100), "f8"), self.random((1000, 700), "c16")
+        self.store(a=a, z=z)
+        self.write_job(
+            gemm(source("a"), source("a"), "symmetric", transa="T", method="native"),
+            gemm(source("z"), source("z"), "hermitian", transb="C", alpha=2, method="native"),
+            gemm(source("z"), source("z"), "neither", transb="C", alpha=[0, 1], method="native"),
+        )
+        for backend in BACKENDS:
+            found = self.run_job("--set", f"runtime.backend={backend}", ranks=2)
+            self.assert_close(found["symmetric"], a.T @ a, "f8")
+            self.assert_close(found["hermitian"], 2 * z @ z.conj().T, "c16")
+            self.assert_close(found["neither"], 1j * z @ z.conj().T, "c16")
+            # On a GPU, products of this size are too short to gain.
+            if backend == "cpu":
+                steps = json.loads(
+                    self.command("run", "job.toml", "--json", "--set", "runtime.backend=cpu").stdout
+                )["steps"]
+                self.assertEqual([step["one_triangle"] for step in steps], [True, True, False])
+                self.assert_same(found["hermitian"], found["hermitian"].conj().T)
 
     def test_results_chain_across_layouts_and_types(self):
         a, b = self.random((31, 20), "f4"), self.random((20, 31), "c16")

@@ -228,6 +228,21 @@ class Products(Test):
         case.assert_refused("12", lambda: a @ b)
         case.assert_refused("Comm.array", lambda: rankweave.matmul(a, y))
 
+    @each(all_routes=False)
+    def test_symmetric_products(self, case):
+        x, y = case.random((9, 14), "c16"), case.random((14, 14), "c16")
+        a, b = uneven(case, x, 1), uneven(case, y, 0)
+        case.assert_close(rankweave.syrk(a, alpha=1j).gather(), np.tril(1j * x @ x.T), "c16")
+        updated = np.tril(y, -1) + np.triu(x.conj().T @ x + 2 * (y - 1j * np.diag(y.diagonal().imag)))
+        case.assert_close(rankweave.herk(a, triangle="U", trans="C", beta=2, c=b).gather(), updated, "c16")
+        lower = np.tril(y, -1)
+        case.assert_close(rankweave.symm(b, b).gather(), (np.tril(y) + lower.T) @ y, "c16")
+        hermitian = lower + lower.conj().T + np.diag(y.diagonal().real)
+        case.assert_close(rankweave.hemm(b, a, side="R").gather(), x @ hermitian, "c16")
+        case.assert_refused("triangle", lambda: rankweave.syrk(a, triangle="L" if case.rank else "lower"))
+        case.assert_refused("must be real", lambda: rankweave.herk(a, alpha=1j))
+        case.assert_refused("square", lambda: rankweave.symm(a, b))
+
     @each(*WITH_ARITHMETIC, all_routes=False)
     def test_purification_converges(self, case):
         basis, _ = np.linalg.qr(case.random((24, 24)))

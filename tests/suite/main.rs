@@ -42,3 +42,4 @@ mod soak;
 mod soundness;
 mod stream_faults;
 mod streams;
+mod symmetric;

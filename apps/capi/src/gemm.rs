@@ -4,11 +4,13 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
 
 use weave::half::{bf16, f16};
-use weave::{Comm, DistViewMut, Element, Gemm, GemmReport, Multiplicand, Op, Reduction, Result, Scalar};
+use weave::{
+    Comm, DistViewMut, Element, Gemm, GemmReport, Multiplicand, Op, Reduction, Result, Scalar, Side, Triangle,
+};
 
 use crate::arguments::{array, optional_text, output};
 use crate::arrays::Array;
-use crate::boundary::{about, ensure, exported};
+use crate::boundary::{about, ensure, exported, invalid};
 use crate::context::Context;
 use crate::elements::with_type;
 use crate::handles::Held;
@@ -25,6 +27,11 @@ struct Latest {
 }
 
 thread_local!(static LATEST: RefCell<Latest> = RefCell::default());
+
+fn noted(report: GemmReport) -> GemmReport {
+    LATEST.set(Latest { text: CString::new(report.to_string()).unwrap_or_default(), moduli: report.moduli });
+    report
+}
 
 /// A matrix, or an array of two dimensions.
 trait Operand: Sized {
@@ -147,11 +154,16 @@ impl<O: Operand> Product<'_, O> {
                 element => with_type!(scalar element, T => self.run_as::<T, T>(comm, is_checked)),
             }
         }?;
-        LATEST.set(Latest {
-            text: CString::new(report.to_string()).unwrap_or_default(),
-            moduli: report.moduli,
-        });
-        Ok(report)
+        Ok(noted(report))
+    }
+
+    /// Its factors, ops and options.
+    unsafe fn gemm<T: Scalar>(&self) -> Result<Gemm<T>> {
+        // SAFETY: see the crate's contract.
+        let [alpha, beta] =
+            [self.alpha, self.beta].map(|factor| unsafe { factor.cast::<T>().read_unaligned() });
+        let gemm = Gemm::new().alpha(alpha).beta(beta).op_a(self.op_a).op_b(self.op_b);
+        self.options.map_or(Ok(gemm), |text| gemm.options(text))
     }
 
     unsafe fn run_as<M: Multiplicand<T>, T: Scalar>(
@@ -160,10 +172,7 @@ impl<O: Operand> Product<'_, O> {
         is_checked: bool,
     ) -> Result<GemmReport> {
         // SAFETY, for both: see the crate's contract.
-        let [alpha, beta] =
-            [self.alpha, self.beta].map(|factor| unsafe { factor.cast::<T>().read_unaligned() });
-        let gemm = Gemm::new().alpha(alpha).beta(beta).op_a(self.op_a).op_b(self.op_b);
-        let gemm = self.options.map_or(Ok(gemm), |text| gemm.options(text))?;
+        let gemm = unsafe { self.gemm() }?;
         unsafe {
             self.a.with_view::<M, _>(comm, |a| {
                 self.b.with_view::<M, _>(comm, |b| {
@@ -190,6 +199,62 @@ impl<O: Operand> Product<'_, O> {
         Ok(())
     }
 }
+
+/// Which of the symmetric products a call is. One with a side is `symm` or `hemm`.
+struct Symmetric {
+    side: Option<c_char>,
+    triangle: c_char,
+    is_hermitian: bool,
+}
+
+/// The one of `choices` that the letter `given` names.
+fn choice<T: Copy>(name: &str, given: c_char, choices: [(char, T); 2]) -> Result<T> {
+    let (letter, [(one, _), (other, _)]) = (char::from(given as u8).to_ascii_uppercase(), choices);
+    let chosen = choices.iter().find(|(known, _)| *known == letter).map(|&(_, value)| value);
+    chosen.ok_or_else(|| invalid(format_args!("`{name}` is {letter:?}, and neither {one:?} nor {other:?}")))
+}
+
+impl Symmetric {
+    /// The whole of the call. A rank-k update has A for its B too.
+    unsafe fn call<'o>(
+        self,
+        context: rankweave_context,
+        arguments: impl FnOnce(&Comm) -> Result<Product<'o, Matrix>>,
+    ) -> Result<()> {
+        LATEST.take();
+        let context = Context::of(context)?;
+        let comm = &context.comm;
+        let (product, side, triangle) = context.check(|| {
+            let product = arguments(comm)?.checked()?;
+            ensure!(
+                product.a.element() == product.c.element(),
+                "a symmetric product takes no half precision"
+            );
+            let side = self
+                .side
+                .map(|side| choice("side", side, [('L', Side::Left), ('R', Side::Right)]))
+                .transpose()?;
+            Ok((
+                product,
+                side,
+                choice("triangle", self.triangle, [('L', Triangle::Lower), ('U', Triangle::Upper)])?,
+            ))
+        })?;
+        // SAFETY: see the crate's contract.
+        let report = with_type!(scalar product.c.element(), T => unsafe {
+            let (gemm, a, b, c) = (product.gemm::<T>()?, product.a.view(comm)?, product.b.view(comm)?, product.c.view(comm)?);
+            match (side, self.is_hermitian) {
+                (None, false) => gemm.syrk(triangle, a, c),
+                (None, true) => gemm.herk(triangle, a, c),
+                (Some(side), false) => gemm.symm(side, triangle, a, b, c),
+                (Some(side), true) => gemm.hemm(side, triangle, a, b, c),
+            }
+        });
+        report.map(noted).map(drop)
+    }
+}
+
+const NO_OP: c_char = b'N' as c_char;
 
 /// Fails unless all ranks check the product, or none.
 fn agree_on_check(comm: &Comm, is_checked: bool) -> Result<()> {
@@ -229,6 +294,38 @@ exported! {
         beta: *const c_void, c: rankweave_array, options: *const c_char, residual: *mut f64,
     ) {
         Product::<Held<Array>>::call(context, residual, |comm| Product::new(comm, [op_a, op_b], [alpha, beta], [a, b, c], options))
+    }
+
+    fn rankweave_syrk(
+        context: rankweave_context, triangle: c_char, op: c_char, alpha: *const c_void, a: *const rankweave_matrix,
+        beta: *const c_void, c: *const rankweave_matrix, options: *const c_char,
+    ) {
+        let kind = Symmetric { side: None, triangle, is_hermitian: false };
+        kind.call(context, |comm| Product::new(comm, [op, NO_OP], [alpha, beta], [a, a, c], options))
+    }
+
+    fn rankweave_herk(
+        context: rankweave_context, triangle: c_char, op: c_char, alpha: *const c_void, a: *const rankweave_matrix,
+        beta: *const c_void, c: *const rankweave_matrix, options: *const c_char,
+    ) {
+        let kind = Symmetric { side: None, triangle, is_hermitian: true };
+        kind.call(context, |comm| Product::new(comm, [op, NO_OP], [alpha, beta], [a, a, c], options))
+    }
+
+    fn rankweave_symm(
+        context: rankweave_context, side: c_char, triangle: c_char, alpha: *const c_void, a: *const rankweave_matrix,
+        b: *const rankweave_matrix, beta: *const c_void, c: *const rankweave_matrix, options: *const c_char,
+    ) {
+        let kind = Symmetric { side: Some(side), triangle, is_hermitian: false };
+        kind.call(context, |comm| Product::new(comm, [NO_OP; 2], [alpha, beta], [a, b, c], options))
+    }
+
+    fn rankweave_hemm(
+        context: rankweave_context, side: c_char, triangle: c_char, alpha: *const c_void, a: *const rankweave_matrix,
+        b: *const rankweave_matrix, beta: *const c_void, c: *const rankweave_matrix, options: *const c_char,
+    ) {
+        let kind = Symmetric { side: Some(side), triangle, is_hermitian: true };
+        kind.call(context, |comm| Product::new(comm, [NO_OP; 2], [alpha, beta], [a, b, c], options))
     }
 
     fn rankweave_gemm_moduli(moduli: *mut c_int) {

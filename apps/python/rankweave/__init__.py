@@ -25,7 +25,7 @@ from ._errors import (
 )
 from ._experts import Routed
 from ._group import Group, PreparedGroup, Request
-from ._matmul import matmul
+from ._matmul import hemm, herk, matmul, symm, syrk
 from ._native import Buffer, Plan, __version__
 
 __all__ = [
@@ -48,7 +48,11 @@ __all__ = [
     "UnavailableError",
     "VerificationError",
     "__version__",
+    "hemm",
+    "herk",
     "matmul",
+    "symm",
+    "syrk",
 ]
 
 # Tracebacks and help() then give the names that a program uses.

@@ -1,4 +1,4 @@
-"""The product of two distributed matrices."""
+"""The products of distributed matrices."""
 
 import json
 from collections.abc import Sequence
@@ -16,6 +16,15 @@ from ._options import options_text
 HALVES = ("float16", "bfloat16")
 
 
+class Symmetric(NamedTuple):
+    """Which of the symmetric products a call is."""
+
+    is_lower: bool
+    is_hermitian: bool
+    is_left: bool | None
+    """Whether the symmetric factor is the left one. It is None for a rank-k update."""
+
+
 class Product(NamedTuple):
     """A product's settings, as the compiled part takes them."""
 
@@ -25,6 +34,7 @@ class Product(NamedTuple):
     transb: str
     options: str
     verify: bool
+    symmetric: Symmetric | None
 
 
 def _operand_type(arrays: Sequence[DistArray], factors: Sequence[complex], wanted: Any) -> str:
@@ -93,8 +103,10 @@ def matmul(
         a = a if a.ndim == 2 else a[None] if transa == "N" else a[:, None]
         b = b if b.ndim == 2 else b[:, None] if transb == "N" else b[None]
 
-    comm, factors = a.comm, (complex(alpha), complex(beta))
-    addend = [c] if c is not None and beta else []
+    comm, symmetric, factors = a.comm, keys.pop("_symmetric", None), (complex(alpha), complex(beta))
+    # A rank-k update keeps the other triangle of `c`.
+    is_update = symmetric is not None and symmetric.is_left is None
+    addend = [c] if c is not None and (beta or is_update) else []
     operand_type = _operand_type([a, b], factors, dtype)
     if (
         dtype is None
@@ -104,7 +116,9 @@ def matmul(
         operand_type = _operand_type([a, b, *addend], factors, None)
     result_type = "float32" if operand_type in HALVES else operand_type
     _operand_type(addend, (), result_type)
-    a, b = _as_type(a, operand_type), _as_type(b, operand_type)
+    a, b = (
+        [_as_type(a, operand_type)] * 2 if b is a else [_as_type(a, operand_type), _as_type(b, operand_type)]
+    )
 
     rows = a._cut if transa == "N" else a._cut.rearranged([1, 0])
     shape = (rows.shape[0], b.shape[1] if transb == "N" else b.shape[0])
@@ -113,12 +127,14 @@ def matmul(
     else:
         cut, keys["grid"] = Cut((rows.lengths[0], even_parts(shape[1], rows.grid[1])), rows.divided), grid
     piece = a._kind.empty(a._native, a.padded, cut.piece_shape(comm.rank), result_type)
+    if is_update and not addend:
+        _native.clear(a._native, piece)
     for term in addend:
         comm._at_once.redistribute(_as_type(term, result_type)._with_ghosts(comm), distributed(piece, cut))
 
     b._with_ghosts(comm)
     first, second = ((factor.real, factor.imag) for factor in factors)
-    product = Product(first, second, transa, transb, options_text(keys), verify)
+    product = Product(first, second, transa, transb, options_text(keys), verify, symmetric)
     ran = _native.matmul(
         a._native,
         distributed(a.local, a._cut),
@@ -130,3 +146,50 @@ def matmul(
         report.update(json.loads(ran))
     result = DistArray(comm, a._kind.finish(piece), cut)
     return result if vector is None else result[vector]
+
+
+def _symmetric(triangle: str, is_hermitian: bool, side: str | None, *matrices: DistArray) -> Symmetric:
+    if triangle not in ("L", "U") or side not in ("L", "R", None):
+        raise InvalidError(
+            f'`triangle` is "L" or "U", and `side` is "L" or "R", not {triangle!r} and {side!r}'
+        )
+    if any(getattr(matrix, "ndim", 2) != 2 for matrix in matrices):
+        raise InvalidError("a symmetric product takes matrices")
+    return Symmetric(triangle == "L", is_hermitian, None if side is None else side == "L")
+
+
+def _update(a: DistArray, triangle: str, trans: str, transpose: str, keys: dict[str, Any]) -> DistArray:
+    kind = _symmetric(triangle, transpose == "C", None, a)
+    return matmul(a, a, transa=trans, transb=transpose if trans == "N" else "N", _symmetric=kind, **keys)
+
+
+@collective
+def syrk(a: DistArray, *, triangle: str = "L", trans: str = "N", **keys: Any) -> DistArray:
+    """A new array with one triangle, "L" or "U", of `alpha * a @ a.T + beta * c`, in about half the time of `matmul`.
+
+    With `trans="T"` the product is `a.T @ a`. The other triangle is that of `c`, or else zeros. `keys` are those of `matmul`.
+    """
+    return _update(a, triangle, trans, "T", keys)
+
+
+@collective
+def herk(a: DistArray, *, triangle: str = "L", trans: str = "N", **keys: Any) -> DistArray:
+    """As `syrk`, with the conjugate transpose and `trans="C"`. The factors must be real, and the diagonal becomes so."""
+    return _update(a, triangle, trans, "C", keys)
+
+
+@collective
+def symm(a: DistArray, b: DistArray, *, side: str = "L", triangle: str = "L", **keys: Any) -> DistArray:
+    """`alpha * a @ b + beta * c`, or with `side="R"` `alpha * b @ a + beta * c`, where `a` is symmetric.
+
+    Only its `triangle`, "L" or "U", counts. `keys` are those of `matmul`.
+    """
+    kind = _symmetric(triangle, False, side, a, b)
+    return matmul(*((a, b) if kind.is_left else (b, a)), _symmetric=kind, **keys)
+
+
+@collective
+def hemm(a: DistArray, b: DistArray, *, side: str = "L", triangle: str = "L", **keys: Any) -> DistArray:
+    """As `symm` for a Hermitian `a`. The imaginary parts of its diagonal count as 0."""
+    kind = _symmetric(triangle, True, side, a, b)
+    return matmul(*((a, b) if kind.is_left else (b, a)), _symmetric=kind, **keys)

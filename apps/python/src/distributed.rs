@@ -3,7 +3,10 @@
 use pyo3::prelude::*;
 use rankweave::half::{bf16, f16};
 use rankweave::num_complex::{Complex32, Complex64};
-use rankweave::{Decomposition, DistArray, DistArrayMut, Element, Gemm, Multiplicand, Op, Reduction, Scalar};
+use rankweave::{
+    Decomposition, DistArray, DistArrayMut, DistView, DistViewMut, Element, Gemm, GemmReport, Multiplicand,
+    Op, Reduction, Scalar, Side, Triangle,
+};
 
 use crate::array::Array;
 use crate::call::{Access, Call};
@@ -11,7 +14,7 @@ use crate::comm::Comm;
 use crate::dtype::Class;
 use crate::errors::{Result, ensure, invalid};
 
-/// The fields of `_native.pyi`'s `Distributed`.
+/// The fields of `_array.py`'s `Distributed`.
 #[derive(FromPyObject)]
 pub struct Distributed<'py> {
     piece: Bound<'py, PyAny>,
@@ -67,7 +70,7 @@ impl Piece {
     }
 }
 
-/// The fields of `_native.pyi`'s `Product`.
+/// The fields of `_matmul.py`'s `Product`.
 #[derive(FromPyObject)]
 pub struct Product {
     alpha: (f64, f64),
@@ -76,6 +79,36 @@ pub struct Product {
     transb: String,
     options: String,
     verify: bool,
+    symmetric: Option<Symmetric>,
+}
+
+/// The fields of `_matmul.py`'s `Symmetric`.
+#[derive(FromPyObject)]
+struct Symmetric {
+    is_lower: bool,
+    is_hermitian: bool,
+    /// Whether the symmetric factor is the left one. `None` for a rank-k update.
+    is_left: Option<bool>,
+}
+
+impl Symmetric {
+    fn run<'a, T: Scalar>(
+        &self,
+        gemm: Gemm<T>,
+        left: DistView<'a, T>,
+        right: DistView<'a, T>,
+        c: DistViewMut<'a, T>,
+    ) -> rankweave::Result<GemmReport> {
+        let triangle = if self.is_lower { Triangle::Lower } else { Triangle::Upper };
+        let (side, a, b) =
+            if self.is_left == Some(false) { (Side::Right, right, left) } else { (Side::Left, left, right) };
+        match (self.is_left, self.is_hermitian) {
+            (None, false) => gemm.op_b(Op::N).syrk(triangle, a, c),
+            (None, true) => gemm.op_b(Op::N).herk(triangle, a, c),
+            (Some(_), false) => gemm.symm(side, triangle, a, b, c),
+            (Some(_), true) => gemm.hemm(side, triangle, a, b, c),
+        }
+    }
 }
 
 fn op(name: &str) -> rankweave::Result<Op> {
@@ -115,7 +148,12 @@ fn multiply<T: Scalar, M: Multiplicand<T>>(
         Gemm::<T>::new().options(&product.options)?.alpha(factor(product.alpha)?).beta(factor(product.beta)?);
     let gemm = gemm.op_a(op(&product.transa)?).op_b(op(&product.transb)?);
     let report = call.finish(|comm| {
-        // SAFETY: the call keeps all three, and C is new.
+        // SAFETY, for both blocks: the call keeps all three, and C is new.
+        if let Some(symmetric) = &product.symmetric {
+            let (a, b, mut c) =
+                unsafe { (a.whole::<T>(comm)?, b.whole::<T>(comm)?, c.whole_mut::<T>(comm)?) };
+            return symmetric.run(gemm, a.matrix()?, b.matrix()?, c.matrix_mut()?);
+        }
         let (a, b, mut c) = unsafe { (a.whole::<M>(comm)?, b.whole::<M>(comm)?, c.whole_mut::<T>(comm)?) };
         gemm.run_reported(a.matrix()?, b.matrix()?, c.matrix_mut()?, product.verify)
     })?;
@@ -140,6 +178,8 @@ pub fn matmul(
         [operand(&mut call, &a)?, operand(&mut call, &b)?, Piece::new(&mut call, &c, Access::Write)?];
     let [a, b, c] = pieces.each_ref().map(|piece| piece.array.dtype);
     ensure!(a == b && c.size == a.size.max(4), "cannot multiply {a} and {b} into {c}");
+    ensure!(a == c || product.symmetric.is_none(), "a symmetric product takes no {a}");
+    ensure!(!product.verify || product.symmetric.is_none(), "a symmetric product cannot be verified");
     match (a.class, a.size) {
         (Class::Float, 2) => multiply::<f32, f16>(call, pieces, &product),
         (Class::BrainFloat, 2) => multiply::<f32, bf16>(call, pieces, &product),

@@ -13,7 +13,7 @@ use crate::distributed::{Distributed, Piece};
 use crate::dtype::with_type;
 use crate::errors::{Result, invalid};
 
-/// The fields of `_native.pyi`'s `Dataset`.
+/// The fields of `_files.py`'s `Dataset`.
 #[derive(FromPyObject)]
 pub struct Dataset<'py> {
     name: String,

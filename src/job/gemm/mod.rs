@@ -116,7 +116,16 @@ impl Gemm {
         let operand = self.arithmetic.operand(&[("a", a.number()?), ("b", b.number()?), ("c", c_number)])?;
         let scalar = operand.scalar();
         let Arithmetic { alpha, beta, ops, dtype } = self.arithmetic.rounded_to(scalar)?;
-        let product = Product { scalar, operand, alpha, beta, ops, tuning: self.tuning, is_swapped: false };
+        let product = Product {
+            scalar,
+            operand,
+            alpha,
+            beta,
+            ops,
+            tuning: self.tuning,
+            triangle: None,
+            is_swapped: false,
+        };
         product.check_settings()?;
         let sizes @ Mnk { m, n, .. } = product.dimensions(a.shape(), b.shape()).map_err(|failure| {
             let fits =

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use crate::array::OwnedTile;
+use crate::array::{Mirror, OwnedTile};
 use crate::comm::Comm;
 use crate::device::Device;
 use crate::element::Op;
@@ -14,7 +14,7 @@ use crate::job::earlier::{ResultSpec, Results, allocate};
 use crate::job::footprint::Footprint;
 use crate::job::report::StepReport;
 use crate::job::step::{Phase, Prepared, Setting, timed};
-use crate::layout::{Cube, GlobalRange, Layout, MatrixAxis, Mnk, Role, Side};
+use crate::layout::{Cube, GlobalRange, Layout, MatrixAxis, Mnk, Role, Side, Triangle};
 use crate::linalg::{
     Call, Check, CostModel, GemmSchedule, Matrix, PerMatrix, PerOperand, Problem, Product, Schedule, Transfer,
 };
@@ -106,6 +106,7 @@ impl Request {
             sizes: self.sizes,
             matrices,
             b_is_a,
+            triangle: self.product.triangle,
             reads_c: self.product.reads_c(),
             is_pageable: PerMatrix::default(),
             rows_are_outer: self.product.rows_are_outer(),
@@ -142,8 +143,28 @@ impl Request {
         chosen.map_or_else(|| attempt(OnHost::ALL), Ok)
     }
 
-    pub fn settle(self, setting: &Setting<'_>) -> Result<CheckedGemm> {
-        let chosen = self.product.multiplies(self.sizes).then(|| self.choose(setting)).transpose()?;
+    /// As [`choose`](Self::choose). If the result is symmetric or Hermitian and that pays, the product is for one triangle.
+    fn choose_part(&mut self, setting: &Setting<'_>) -> Result<(Problem, Schedule)> {
+        let (problem, whole) = self.choose(setting)?;
+        let Product { scalar, alpha, ops, .. } = self.product;
+        let is_gram =
+            self.arrays.b.is_none() && (ops.a == Op::N) != (ops.b == Op::N) && !self.product.reads_c();
+        let is_scaled_alike = alpha.im == 0.0 || !(scalar.is_complex() && [ops.a, ops.b].contains(&Op::C));
+        if is_gram && is_scaled_alike && whole.int8.is_none() {
+            self.product.triangle = Some(Triangle::Lower);
+            if let Ok((problem, half)) = self.choose(setting)
+                && (CostModel { problem: &problem, machine: setting.machine, tuning: &self.product.tuning })
+                    .gains_by_symmetry(&half, &whole)
+            {
+                return Ok((problem, half));
+            }
+            self.product.triangle = None;
+        }
+        Ok((problem, whole))
+    }
+
+    pub fn settle(mut self, setting: &Setting<'_>) -> Result<CheckedGemm> {
+        let chosen = self.product.multiplies(self.sizes).then(|| self.choose_part(setting)).transpose()?;
         let (problem, layouts) = match &chosen {
             Some((problem, schedule)) => {
                 (problem.clone(), schedule.matrices.clone().map(|matrix| matrix.layout))
@@ -310,7 +331,14 @@ impl Prepared for CheckedGemm {
             schedule: self.schedule.clone(),
         };
         let before = Vec::from_iter(comm.devices().iter().map(Device::energy));
-        let outcome = timed(comm, report, Phase::Compute, || call.run(operands))?;
+        let outcome = timed(comm, report, Phase::Compute, || {
+            let outcome = call.run(operands)?;
+            let (scalar, is_hermitian) = (product.scalar, [product.ops.a, product.ops.b].contains(&Op::C));
+            product
+                .triangle
+                .map_or(Ok(()), |stored| Mirror { scalar, stored, is_hermitian }.run(&c))
+                .map(|()| outcome)
+        })?;
         report.energy_joules = energy_since(comm, &before)?;
         report.residual =
             timed(comm, report, Phase::Verify, || check.map(|check| check.after(&c)).transpose())?;

@@ -34,6 +34,8 @@ pub(in crate::linalg) struct Work {
     pub panel: Mnk,
     /// The elements of A and B that it holds, and so surveys.
     pub held: f64,
+    /// The part of the tile that a native product would multiply. The engine multiplies all of it.
+    pub native_share: f64,
 }
 
 impl Rates {
@@ -59,7 +61,7 @@ impl Rates {
     }
 
     fn native_seconds(&self, work: &Work) -> f64 {
-        work.scalar.flops() * work.tile.multiplications()
+        work.native_share * work.scalar.flops() * work.tile.multiplications()
             / if work.scalar.is_double() { self.double } else { self.single }
     }
 

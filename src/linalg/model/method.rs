@@ -84,6 +84,7 @@ impl CostModel<'_> {
             tile: schedule.tile,
             panel: schedule.panel_shape(),
             held: held(Role::A) + held(Role::B),
+            native_share: self.native_share(schedule),
         }
     }
 

@@ -13,7 +13,7 @@ use super::tuning::{Strategy, Transfer, Tuning};
 use super::workspace::{padded, product, sum};
 use crate::error::{Result, bytes, ensure, error};
 use crate::layout::MatrixAxis::{self, Rows};
-use crate::layout::{Cube, Layout, Mnk, Role, Side};
+use crate::layout::{Cube, Layout, Mnk, Role, Side, Staircase};
 use link_time::link_seconds;
 use shrink::shrink;
 
@@ -33,8 +33,12 @@ const SHARED_PANEL: usize = 8192;
 const INT8_PANEL: usize = 16384;
 const INT8_BROADCAST_PANEL: usize = 4096;
 const FIRST_INT8_PANEL: usize = 2048;
+/// With so many blocks on each process, the rank that has most of a triangle has a sixteenth more than the mean.
+const BLOCKS_OF_A_TRIANGLE: usize = 16;
 /// The latency of a round of messages, as the bytes that could be sent in that time.
 const ROUND_BYTES: f64 = 65536.0;
+/// The time of a round of messages and small copies while a triangle is mirrored.
+const MIRROR_ROUND_SECONDS: f64 = 50e-6;
 
 /// Weighs the schedules of one product on one machine.
 pub(crate) struct CostModel<'a> {
@@ -227,6 +231,15 @@ impl CostModel<'_> {
             let mut grids: Vec<_> = grids_of(ranks).filter(|&grid| is_allowed(grid)).collect();
             grids.sort_by_key(|&grid| elements_per_rank(*sizes, grid));
             cubes.extend(grids.iter().take(EVEN_CUBES).map(|&grid| Cube::even(*sizes, grid)));
+            if let Some(&grid) =
+                grids.iter().find(|grid| grid.k == 1).filter(|_| self.problem.triangle.is_some())
+            {
+                cubes.push(Cube::cyclic(
+                    *sizes,
+                    grid,
+                    sizes.m.div_ceil(BLOCKS_OF_A_TRIANGLE * grid.m.max(grid.n)),
+                ));
+            }
         }
         Ok(cubes)
     }
@@ -355,7 +368,28 @@ impl CostModel<'_> {
     }
 
     fn gemm_seconds(&self, schedule: &Schedule) -> f64 {
-        self.problem.scalar.flops() * schedule.tile.multiplications() / self.machine.flops
+        let share = if schedule.int8.is_some() { 1.0 } else { self.native_share(schedule) };
+        share * self.problem.scalar.flops() * schedule.tile.multiplications() / self.machine.flops
+    }
+
+    /// The part of its tile that the busiest rank multiplies natively. Only the engine for one device leaves a triangle out.
+    fn native_share(&self, schedule: &Schedule) -> f64 {
+        let (axes, triangle) =
+            (&schedule.cube.axes, self.problem.triangle.filter(|_| !self.machine.is_multi_device));
+        let elements = schedule.tile.elements_of(Role::C) as f64;
+        triangle.map_or(1.0, |triangle| Staircase::largest(triangle, &axes.m, &axes.n) / elements)
+    }
+
+    /// Whether a symmetric result is quicker by `half`, the schedule for one triangle, and then mirrored, than by `whole`.
+    pub fn gains_by_symmetry(&self, half: &Schedule, whole: &Schedule) -> bool {
+        let problem = Problem { triangle: None, ..self.problem.clone() };
+        let is_on_host = self.problem.matrices.c.on_host || self.machine.is_cpu;
+        // Half of C passes through memory three times, in a few rounds of messages for each 512 rows.
+        let rate = if is_on_host { host_copy_rate(1) / 2.0 } else { self.machine.network };
+        let rounds = 8.0 * self.problem.sizes.m.div_ceil(512) as f64 * MIRROR_ROUND_SECONDS;
+        let mirroring = 1.5 * self.bytes_per_rank(Role::C) as f64 / rate + rounds;
+        half.int8.is_none()
+            && self.seconds(half) + mirroring < CostModel { problem: &problem, ..*self }.seconds(whole)
     }
 
     /// The time on the rank that has most to do.

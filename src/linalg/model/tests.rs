@@ -44,6 +44,7 @@ impl Case {
                 is_new: false,
             }),
             b_is_a: None,
+            triangle: None,
             reads_c: false,
             is_pageable: PerMatrix::from_fn(|_| self.is_pageable),
             rows_are_outer: self.rows_are_outer,
