@@ -20,9 +20,9 @@ from ._kinds import (
     counts_like,
     counts_list,
     dtype_name,
-    empty_like_numpy,
     facts,
     kind_of,
+    numpy_to_receive,
     writable_copy,
 )
 from ._matmul import matmul
@@ -181,7 +181,7 @@ class Comm:
         """All ranks' arrays joined along the first axis, in which they may differ. A number counts as an array of one."""
         rows = np.array([rows]) if isinstance(rows, NUMBERS) else rows
         kind = kind_of(rows)
-        return kind.finish(_native.all_gather(self._native, rows, kind.empty))
+        return kind.finish(_native.all_gather(self._native, rows, kind.empty_to_receive))
 
     @collective
     def reduce_scatter(self, rows: Array, counts: Sequence[int] | None = None, op: str = "sum") -> Array:
@@ -204,10 +204,10 @@ class Comm:
         """
         # The steps below would change nothing here, and take a fifth of the time of a small exchange.
         if type(rows) is np.ndarray and type(send_counts) is list and plan is None:
-            return _native.all_to_allv(self._native, rows, send_counts, None, empty_like_numpy)
+            return _native.all_to_allv(self._native, rows, send_counts, None, numpy_to_receive)
         native, kind = self._native, kind_of(rows)
         listed = counts_list(native, send_counts)
-        received, counts = _native.all_to_allv(native, rows, listed, as_plan(plan), kind.empty)
+        received, counts = _native.all_to_allv(native, rows, listed, as_plan(plan), kind.empty_to_receive)
         return kind.finish(received), counts_like(native, counts, send_counts)
 
     @collective

@@ -17,6 +17,8 @@ Shape: TypeAlias = Sequence[int]
 # From this size on a numpy result is in Rankweave's memory. That is reused, so it costs no page faults, and other ranks of the node
 # can map it.
 LEAST_SHARED_BYTES = 128 << 10
+# Rows that are only received gain nothing by being mapped, and below this size malloc reuses memory too.
+LEAST_SHARED_TO_RECEIVE = 32 << 20
 
 
 class Facts(NamedTuple):
@@ -66,7 +68,11 @@ class Kind:
         known = facts(like)
         if known.is_on_device:
             return _native.allocate(comm, shape, dtype or like, True)
-        return empty_like_numpy(comm, None if dtype else as_numpy(like), shape, dtype)
+        return _numpy_empty(comm, shape, np.dtype(dtype) if dtype else as_numpy(like).dtype)
+
+    def empty_to_receive(self, comm: _native.Comm, like: Array, shape: Shape) -> Array:
+        """As `empty`, for the output of an exchange."""
+        return self.empty(comm, like, shape)
 
     def finish(self, written: Array) -> Array:
         return written
@@ -92,17 +98,26 @@ def as_numpy(array: Array) -> Array:
     return np.from_dlpack(array) if hasattr(array, "__dlpack_device__") else np.asarray(memoryview(array))
 
 
-def empty_like_numpy(comm: _native.Comm, like: Array, shape: Shape, dtype: str | None = None) -> Array:
-    element = np.dtype(dtype) if dtype else like.dtype
-    size = math.prod(shape) * element.itemsize
+def _numpy_empty(comm: _native.Comm, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    size = math.prod(shape) * dtype.itemsize
     if size < LEAST_SHARED_BYTES:
-        return np.empty(shape, element)
+        return np.empty(shape, dtype)
     memory: Any = _native.allocate(comm, [size], "uint8", False)
-    return np.ndarray(shape, element, memory)
+    return np.ndarray(shape, dtype, memory)
+
+
+def numpy_to_receive(comm: _native.Comm, like: Array, shape: Shape) -> Array:
+    dtype = like.dtype
+    if math.prod(shape) * dtype.itemsize < LEAST_SHARED_TO_RECEIVE:
+        return np.empty(shape, dtype)
+    return _numpy_empty(comm, shape, dtype)
 
 
 class Numpy(Kind):
-    empty = staticmethod(empty_like_numpy)
+    empty_to_receive = staticmethod(numpy_to_receive)
+
+    def empty(self, comm: _native.Comm, like: Array, shape: Shape, dtype: str | None = None) -> Array:
+        return _numpy_empty(comm, shape, np.dtype(dtype) if dtype else like.dtype)
 
 
 class Cupy(Kind):

@@ -103,7 +103,7 @@ fn new_output<'py>(
     Ok((object, output))
 }
 
-/// `empty` is that of the array's kind, here and below.
+/// `empty` is the `empty_to_receive` of the array's kind, here and below.
 #[pyfunction]
 pub fn all_to_allv<'py>(
     comm: &Bound<'py, Comm>,
