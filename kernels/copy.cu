@@ -75,7 +75,18 @@ __device__ void copy_own_piece(const Piece* pieces) {
 
 extern "C" __global__ void copy_pieces(const Piece* pieces) { copy_own_piece(pieces); }
 
-// The same, and the block that finishes last writes `launch` to `flag`,
+// Writes `flag` so that whoever in the system sees it also sees the writes before it.
+__device__ void release(volatile u64* flag, u64 value) {
+#if __CUDA_ARCH__ >= 700
+    // The fence below is sequentially consistent, which is more than this needs.
+    asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(flag), "l"(value) : "memory");
+#else
+    __threadfence_system();
+    *flag = value;
+#endif
+}
+
+// As `copy_pieces`, and the block that finishes last writes `launch` to `flag`,
 // in host memory, and leaves `finished` at 0 again.
 //
 // The host then tells its peers, whose GPUs and network cards read the copies. So each block releases its
@@ -93,8 +104,7 @@ extern "C" __global__ void copy_pieces_and_tell(const Piece* pieces, unsigned* f
         __threadfence();
         if (atomicInc(finished, gridDim.x - 1) != gridDim.x - 1) return;
     }
-    __threadfence_system();
-    *flag = launch;
+    release(flag, launch);
 }
 
 // How the blocks of a launch share one look at the guard. It is all zeros between launches.
