@@ -1,7 +1,6 @@
 /* Times a ScaLAPACK routine with and without the preloaded drop-in, in turns on the same arrays, and compares the results.
  *
  *     bench_scalapack ROUTINE M N K BLOCK GRID_ROWS REPEATS [TARGET]      prints one line of JSON
- *     bench_scalapack core                                                prints the GFLOP/s of the BLAS on one core
  *
  * The routines are gemm, gemm-t (A'B), syrk, symm, tran, getrf, syevd, and gemr2d, which copies to blocks of K on the transposed
  * grid. PEER names ScaLAPACK's library. Without it, only the drop-in runs. */
@@ -112,11 +111,7 @@ int main(int argc, char** argv) {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     libraries[SCALAPACK] = getenv("PEER") ? dlopen(getenv("PEER"), RTLD_NOW) : NULL, libraries[DROP_IN] = RTLD_NEXT;
-    if (argc < 8) {
-        const double rate = one_core_rate();
-        if (rank == 0) printf("%.1f\n", rate);
-        return MPI_Finalize();
-    }
+    require(argc >= 8, "the number of arguments", argc, 0);
     routine = argv[1];
     const int m = atoi(argv[2]), n = atoi(argv[3]), k = atoi(argv[4]), block = atoi(argv[5]), rows = atoi(argv[6]);
     double medians[2];

@@ -222,7 +222,13 @@ impl Output {
             }
         };
         let is_large = slot.bytes() > comm.limits().slab as u64;
-        if is_large && comm.rank() == 0 { plain::with_early_writeback(path, write) } else { write() }
+        // With only two cores, sending to the disk slows the writing by more than it shortens the flush.
+        let has_spare_cores = comm.device().threads().current_num_threads() >= 4;
+        if is_large && has_spare_cores && comm.rank() == 0 {
+            plain::with_early_writeback(path, write)
+        } else {
+            write()
+        }
     }
 
     /// Starts to write and flush a dataset in the background. Returns `None` if that needs HDF5 or MPI, which the
