@@ -87,8 +87,11 @@ fn a_hundred_thousand_mixed_groups_leak_nothing() {
             });
             // The pools may still be filling.
             let slack = [2048, 0, 0, 64, 2, 64];
+            // The allocator may give memory back to the system at any time, and that is no leak.
+            let change =
+                |kind: usize| if kind == 0 { late[0] - early[0] } else { (late[kind] - early[kind]).abs() };
             assert!(
-                (0..6).all(|kind| (late[kind] - early[kind]).abs() <= slack[kind]),
+                (0..6).all(|kind| change(kind) <= slack[kind]),
                 "{early:?} became {late:?} with {options:?}"
             );
         }
