@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::blend::Blend;
-use super::redistribute::redistribute;
+use super::redistribute::transpose;
 use super::tile::{OwnedTile, Tile};
 use crate::comm::Agreement;
 use crate::element::ScalarType;
@@ -46,7 +46,7 @@ impl Mirror {
         if span.len() <= side {
             let square = block(&span, &span);
             let transposed = matrix.comm.agree_on("mirror", OwnedTile::like(&square))?;
-            redistribute(&square, &transposed.borrow(), true)?;
+            transpose(&square, &transposed.borrow())?;
             let other = Some(self.stored.transposed());
             return Blend { triangle: other, has_real_diagonal: self.is_hermitian, ..blend }
                 .run(&transposed.borrow(), &square);
@@ -55,7 +55,7 @@ impl Mirror {
         let (first, second) = (span.start..middle, middle..span.end);
         let (below, above) = (block(&second, &first), block(&first, &second));
         let (from, to) = if self.stored == Triangle::Lower { (below, above) } else { (above, below) };
-        redistribute(&from, &to, true)?;
+        transpose(&from, &to)?;
         if self.is_hermitian && self.scalar.is_complex() {
             blend.run(&to, &to)?;
         }

@@ -18,7 +18,7 @@ pub use dist_array::{DistArray, DistArrayMut};
 pub(crate) use mirror::Mirror;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, s};
 pub(crate) use piece::Piece;
-pub(crate) use redistribute::{redistribute, redistribution_scratch};
+pub(crate) use redistribute::{redistribute, redistribution_scratch, transpose};
 use tile::check_shape;
 pub(crate) use tile::{OwnedTile, Tile};
 pub(crate) use view::Stored;

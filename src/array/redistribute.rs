@@ -159,10 +159,19 @@ pub(crate) fn redistribution_scratch(from: &Layout, to: &Layout, size: usize) ->
     scratch(from, to, size, false).min(HOST_SCRATCH)
 }
 
-/// Overwrites the matrix `to` with `from`, or with its transpose.
+/// Overwrites the matrix `to` with `from`.
 ///
 /// Every rank must call it. The caller must already have checked that all ranks pass the same layouts.
-pub(crate) fn redistribute(from: &Tile<'_>, to: &Tile<'_>, is_transposing: bool) -> Result<()> {
+pub(crate) fn redistribute(from: &Tile<'_>, to: &Tile<'_>) -> Result<()> {
+    assign(from, to, false)
+}
+
+/// As [`redistribute`], but `to` gets the transpose of `from`.
+pub(crate) fn transpose(from: &Tile<'_>, to: &Tile<'_>) -> Result<()> {
+    assign(from, to, true)
+}
+
+pub(super) fn assign(from: &Tile<'_>, to: &Tile<'_>, is_transposing: bool) -> Result<()> {
     let (comm, key, shape) = (from.comm, from.comm.next_key(), from.layout.shape());
     let target = if is_transposing { to.layout.transposed() } else { to.layout.clone() };
     let room = |tile: &Tile<'_>| {

@@ -86,7 +86,7 @@ impl Tile<'_> {
     ///
     /// It lets communication progress before each slab, so that peers do not time out while a large tile is processed.
     fn slabs(&self) -> impl Iterator<Item = [Range<usize>; 2]> {
-        slabs(self.shape(), self.comm.limits().slab / self.size).inspect(|_| progress::keep_in_touch())
+        slabs(self.shape(), self.comm.limits().slab / self.size).inspect(|_| progress::heartbeat())
     }
 
     /// Reads the tile a slab at a time. `visit` gets each slab's rows and columns in the tile's memory, and its bytes

@@ -6,7 +6,7 @@ use std::ops::RangeBounds;
 use ndarray::{ArrayView2, ArrayViewMut2};
 
 use super::piece::Piece;
-use super::redistribute::redistribute;
+use super::redistribute::assign;
 use super::tile::{Tile, check_shape};
 use crate::comm::{Agreement, Comm};
 use crate::device::{View, ViewMut, bounded};
@@ -283,7 +283,7 @@ impl<T: Element> DistViewMut<'_, T> {
             ),
             fits,
         )?;
-        redistribute(&from.tile, &to.tile, from.is_transposed != to.is_transposed)
+        assign(&from.tile, &to.tile, from.is_transposed != to.is_transposed)
     }
 }
 

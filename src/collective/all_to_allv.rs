@@ -124,7 +124,7 @@ pub(crate) async fn in_place(
 }
 
 /// The result of [`deliver`].
-pub(crate) struct Delivery {
+pub(crate) struct ReceivedBytes {
     /// The received parts in order of rank, in device memory.
     pub data: Allocation,
     /// Which part came from each rank. The parts count rows if those that were sent do.
@@ -139,7 +139,7 @@ pub(crate) async fn deliver(
     key: Key,
     plan: Option<&Plan>,
     send: Result<Side<'_>>,
-) -> Result<Delivery> {
+) -> Result<ReceivedBytes> {
     let (of_rows, unit) = send.as_ref().map_or((false, 0), |send| (send.parts.counts_rows(), send.unit()));
     let call = format!("{CALL}(discovering {} of {unit} bytes)", if of_rows { "rows" } else { "elements" });
     let cut = send.and_then(|send| {
@@ -160,11 +160,11 @@ pub(crate) async fn deliver(
         setup.bind(comm, key, &send, &recv, pieces)
     });
     comm.confirm(key, &call, schedule).await?.run_async(comm).await?;
-    Ok(Delivery { data: data?, from: if of_rows { from.of_rows() } else { from }, plan: setup.plan })
+    Ok(ReceivedBytes { data: data?, from: if of_rows { from.of_rows() } else { from }, plan: setup.plan })
 }
 
 impl<T: Element> Received<T> {
-    pub(crate) fn of(Delivery { data, from, .. }: Delivery) -> Result<Self> {
+    pub(crate) fn of(ReceivedBytes { data, from, .. }: ReceivedBytes) -> Result<Self> {
         Ok(Self { data: DeviceBuffer::of(data)?, from })
     }
 }

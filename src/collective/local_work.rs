@@ -106,7 +106,7 @@ impl<'a> LocalWork<'a> {
 
     pub fn is_done(&mut self) -> Result<bool> {
         let Some(stream) = &mut self.stream else { return Ok(true) };
-        progress::hurry();
+        progress::skip_next_sleep();
         if stream.is_idle()? {
             self.stream = None;
         }

@@ -29,7 +29,7 @@ mod sizes;
 mod wire;
 
 pub use all_to_allv::Received;
-pub(crate) use all_to_allv::{Delivery, deliver};
+pub(crate) use all_to_allv::{ReceivedBytes, deliver};
 pub(crate) use all_to_allv_setup::{AllToAllvSetup, Side};
 pub(crate) use bound_schedule::BoundSchedule;
 pub(crate) use broadcast::{BroadcastGroup, broadcast};

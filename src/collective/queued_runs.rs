@@ -116,7 +116,7 @@ impl QueuedRuns<'_> {
     /// The memory must be left alone until [`look`](Self::look) has an outcome.
     pub unsafe fn start_plain_run(&mut self) -> Result<bool> {
         let (Some(bound), Some(stream)) = (&mut self.bound, &mut self.own_stream) else {
-            return self.look().unwrap_or_else(|| progress::wait_for(|| self.look())).map(|()| false);
+            return self.poll().unwrap_or_else(|| progress::wait_for(|| self.poll())).map(|()| false);
         };
         self.is_used = true;
         // SAFETY: passed on to the caller.
@@ -130,14 +130,14 @@ impl QueuedRuns<'_> {
     }
 
     /// Once all runs that the host knows of have ended: their failure, after which there can be no more.
-    pub fn look(&self) -> Option<Result<()>> {
-        self.bound.as_ref().map_or(Some(Ok(())), |bound| Some(bound.program.look()?.map(drop)))
+    pub fn poll(&self) -> Option<Result<()>> {
+        self.bound.as_ref().map_or(Some(Ok(())), |bound| Some(bound.program.poll()?.map(drop)))
     }
 
     /// The first fault in the sizes since the last that was reported. It is repeated until there has been another run.
     pub fn fault(&mut self) -> Result<()> {
         let bound = self.bound.as_ref().filter(|_| !self.faults.is_empty());
-        let Some(Ok(runs)) = bound.and_then(|bound| bound.program.look()) else { return Ok(()) };
+        let Some(Ok(runs)) = bound.and_then(|bound| bound.program.poll()) else { return Ok(()) };
         let found = self.faults.iter().map(FaultRecord::take).fold(None, Option::or);
         let earlier = self.reported.take().filter(|&(_, then)| then == runs);
         self.reported = found.map(|fault| (fault, runs)).or(earlier);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::all_to_allv::{Delivery, deliver};
+use super::all_to_allv::{ReceivedBytes, deliver};
 use super::all_to_allv_setup::Side;
 use super::counted::{Numbers, SortedRows};
 use super::parts::Parts;
@@ -165,7 +165,7 @@ pub(crate) async fn route_rows(
     let outgoing = packed.as_ref().map_err(Clone::clone).map(|(parts, _, sorted)| {
         Side::of::<u8>(sorted.as_ref().map_or(rows, |sorted| sorted.region().shaped(count, width)), parts)
     });
-    let Delivery { data, from, plan } = deliver(comm, key, plan, outgoing).await?;
+    let ReceivedBytes { data, from, plan } = deliver(comm, key, plan, outgoing).await?;
     packed.map(|(sent, sorting, _)| RoutedBytes {
         rows: data,
         trail: Trail { sent, received: from, sorting },
@@ -179,7 +179,7 @@ pub(crate) async fn route_back(comm: &Comm, key: Key, trail: &Trail, rows: Regio
     let came = trail.received.total();
     let wrong = || error!(Invalid, "there are {} to send back, but {came} came", counted(count, "row"));
     let send = (count == came).then(|| Side::of::<u8>(rows, &trail.received)).ok_or_else(wrong);
-    let Delivery { data: arrived, from, .. } = deliver(comm, key, None, send).await?;
+    let ReceivedBytes { data: arrived, from, .. } = deliver(comm, key, None, send).await?;
     let unsorted = (|| {
         ensure!(from == trail.sent, "the ranks' trails are not from the same call");
         let unsort =

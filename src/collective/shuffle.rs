@@ -34,14 +34,14 @@ pub(crate) struct Shuffle<'a> {
 }
 
 /// Finds the regions that a transport is given for each share.
-struct Wiring<'c, 'a> {
+struct ShuffleBuilder<'c, 'a> {
     comm: &'c Comm,
     /// Whether a message may have several regions, as one of a fused group may.
     joins_pieces: bool,
     schedule: BoundSchedule<'a>,
 }
 
-impl<'a> Wiring<'_, 'a> {
+impl<'a> ShuffleBuilder<'_, 'a> {
     /// The regions of a share, if it is better off without packing.
     fn as_it_lies(
         &self,
@@ -114,13 +114,13 @@ impl<'a> Shuffle<'a> {
         let Self { mut shares, is_in_place } = self;
         // With NCCL, a group does not fuse a collective call.
         let joins_pieces = moves == Moves::Later && !comm.routes().contains(&Route::Nccl);
-        let mut wiring = Wiring { comm, joins_pieces, schedule: BoundSchedule::new(key) };
+        let mut builder = ShuffleBuilder { comm, joins_pieces, schedule: BoundSchedule::new(key) };
         let (mut before, mut after) =
-            (Vec::new(), if is_in_place { Vec::new() } else { wiring.take_own(&mut shares) });
-        let send = wiring.pieces(Direction::Send, &shares.send, is_in_place, &mut before)?;
-        let recv = wiring.pieces(Direction::Receive, &shares.recv, false, &mut after)?;
+            (Vec::new(), if is_in_place { Vec::new() } else { builder.take_own(&mut shares) });
+        let send = builder.pieces(Direction::Send, &shares.send, is_in_place, &mut before)?;
+        let recv = builder.pieces(Direction::Receive, &shares.recv, false, &mut after)?;
 
-        let mut schedule = wiring.schedule;
+        let mut schedule = builder.schedule;
         schedule.joins_pieces = joins_pieces;
         schedule.after.copy_strided(BoundCopies::new(comm.device(), before)?);
         schedule.add_phase(SendRecv { send, recv });

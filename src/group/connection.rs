@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use futures_util::future::{Either, select};
 
 use super::Group;
-use super::operation::{Transfers, Turn, Work};
+use super::operation::{ConnectionOrder, Transfers, Work};
 use super::pending::Pending;
 use crate::comm::Comm;
 use crate::device::{hold, hold_mut};
@@ -64,8 +64,8 @@ impl Connection {
         Transfer { direction, via: self.via, ..self.comm.sending(self.peer, key, region) }
     }
 
-    pub(super) fn turn(&self, is_fence: bool) -> Option<Turn> {
-        Some(Turn { connection: self.own_id, is_fence })
+    pub(super) fn order(&self, is_fence: bool) -> Option<ConnectionOrder> {
+        Some(ConnectionOrder { connection: self.own_id, is_fence })
     }
 }
 
@@ -135,7 +135,7 @@ impl<'a> Group<'a> {
             let comm = comm.clone();
             Work::task(move |_| async move { comm.engine().send_note(peer, key, Vec::new()) })
         };
-        self.record(Pending::holding(()), connection.turn(true), Work::Repeatable(Box::new(work)))
+        self.record(Pending::holding(()), connection.order(true), Work::Repeatable(Box::new(work)))
     }
 
     /// Records a wait for one [`signal`](Self::signal) of the peer's.
@@ -153,7 +153,7 @@ impl<'a> Group<'a> {
                 }
             })
         };
-        self.record(Pending::holding(()), connection.turn(true), Work::Repeatable(Box::new(work)))
+        self.record(Pending::holding(()), connection.order(true), Work::Repeatable(Box::new(work)))
     }
 }
 

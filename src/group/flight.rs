@@ -15,7 +15,7 @@ use super::spare;
 use crate::comm::Comm;
 use crate::error::{Error, Result, error};
 use crate::progress::{self, Pace, ThreadWork};
-use crate::transport::{Posted, Transfer};
+use crate::transport::{Ended, Posted, Transfer};
 
 /// A group that has started. Dropping it cancels what has not ended, and waits for what cannot be
 /// cancelled any more.
@@ -57,7 +57,7 @@ struct UnpostedTransfers<'a> {
 
 thread_local! {
     static SPARE_TRANSFERS: Cell<Vec<Transfer<'static>>> = Cell::default();
-    static SPARE_OUTCOMES: Cell<Vec<(usize, Result<usize>)>> = Cell::default();
+    static SPARE_OUTCOMES: Cell<Vec<Ended>> = Cell::default();
     static SPARE_POSTINGS: Cell<Vec<Option<Posting<'static>>>> = Cell::default();
 }
 
@@ -127,7 +127,7 @@ impl<'a> Running<'a> {
         for queue in self.queues.values_mut() {
             let is_off = queue.open == 0 && (is_cancelled || queue.has_failed);
             while let Some(is_fence) =
-                queue.waiting.front().and_then(|next| next.turn).map(|turn| turn.is_fence)
+                queue.waiting.front().and_then(|next| next.order).map(|order| order.is_fence)
                 && (is_off || queue.open == 0 || !(is_fence || queue.is_fenced))
                 && let Some(mut operation) = queue.waiting.pop_front()
             {
@@ -146,8 +146,8 @@ impl<'a> Running<'a> {
 
     fn start(&mut self, mut operations: Vec<Operation<'a>>, is_cancelled: &Rc<Cell<bool>>) {
         let mut engines: Vec<UnpostedTransfers<'a>> = Vec::new();
-        for Operation { work, ticket, turn, .. } in operations.drain(..) {
-            let started = Started { ticket, connection: turn.map(|turn| turn.connection) };
+        for Operation { work, ticket, order, .. } in operations.drain(..) {
+            let started = Started { ticket, connection: order.map(|order| order.connection) };
             let mut post = |comm: &Comm, transfers: &[Transfer<'a>], after, started| {
                 let at = engines
                     .iter()
@@ -160,7 +160,7 @@ impl<'a> Running<'a> {
             };
             let work = match work {
                 Work::Repeatable(make) => make(),
-                Work::Special(special) => special.into_transfers().into(),
+                Work::Composite(composite) => composite.into_transfers().into(),
                 other => other,
             };
             match work {
@@ -184,7 +184,7 @@ impl<'a> Running<'a> {
                     self.tasks.push_back((Box::pin(task), started));
                 }
                 Work::Task(make) => self.tasks.push_back((make(is_cancelled.clone()), started)),
-                Work::Repeatable(_) | Work::Special(_) => {
+                Work::Repeatable(_) | Work::Composite(_) => {
                     unreachable!("these have been turned into other work")
                 }
             }
@@ -219,16 +219,16 @@ impl<'a> Running<'a> {
         let has_ended = batch.posted.has_ended();
         let mut ended = spare::take(&SPARE_OUTCOMES);
         batch.posted.take_ended(&mut ended);
-        for (index, outcome) in ended.drain(..) {
+        for Ended { position, bytes } in ended.drain(..) {
             let is_last = |operation: &mut Posting<'a>| {
                 if operation.outcome.is_ok() {
-                    operation.outcome = outcome;
+                    operation.outcome = bytes;
                 }
                 operation.open -= 1;
                 operation.open == 0
             };
             if let Some(Posting { outcome, after, started, .. }) =
-                batch.operations[batch.owners[index]].take_if(is_last)
+                batch.operations[batch.owners[position]].take_if(is_last)
             {
                 self.end(started, outcome.and_then(|len| after.map_or(Ok(()), |after| after(len))));
             }
@@ -285,8 +285,8 @@ impl<'a> Flight<'a> {
         let (mut running, is_cancelled) =
             (Running { open: operations.len(), ..Running::default() }, Rc::default());
         operations.iter().for_each(|operation| operation.ticket.start());
-        for operation in operations.extract_if(.., |operation| operation.turn.is_some()) {
-            let connection = operation.turn.map_or(0, |turn| turn.connection);
+        for operation in operations.extract_if(.., |operation| operation.order.is_some()) {
+            let connection = operation.order.map_or(0, |order| order.connection);
             running.queues.entry(connection).or_default().waiting.push_back(operation);
         }
         operations.extend(running.due(false));
@@ -300,11 +300,11 @@ impl<'a> Flight<'a> {
     pub(super) fn scope<R>(operations: Vec<Operation<'a>>, meanwhile: impl FnOnce(&Self) -> R) -> Result<R> {
         let flight = Self::start(operations);
         let result = progress::alongside(&*flight.0, || meanwhile(&flight));
-        progress::wait_for(|| flight.look()).map(|()| result)
+        progress::wait_for(|| flight.poll()).map(|()| result)
     }
 
     /// Advances this group alone. Its outcome, once it has ended.
-    pub(super) fn look(&self) -> Option<Result<()>> {
+    pub(super) fn poll(&self) -> Option<Result<()>> {
         self.0.advance();
         self.0.running.try_borrow().ok()?.outcome()
     }
@@ -318,12 +318,12 @@ impl<'a> Flight<'a> {
     /// its first failure does.
     pub fn test(&self) -> Status {
         progress::advance_once();
-        self.look().as_ref().map_or(Status::InProgress, Status::of)
+        self.poll().as_ref().map_or(Status::InProgress, Status::of)
     }
 
     /// Waits until all operations have ended, and returns the first failure.
     pub fn wait(&self) -> Result<()> {
-        self.look().unwrap_or_else(|| check_may_wait().and_then(|()| progress::wait_for(|| self.look())))
+        self.poll().unwrap_or_else(|| check_may_wait().and_then(|()| progress::wait_for(|| self.poll())))
     }
 
     /// Waits for no longer than `limit`. If that runs out the group goes on, and is
@@ -331,7 +331,7 @@ impl<'a> Flight<'a> {
     pub fn wait_timeout(&self, limit: Duration) -> Status {
         let start = Instant::now();
         progress::wait_for(|| {
-            self.look()
+            self.poll()
                 .as_ref()
                 .map(Status::of)
                 .or_else(|| (start.elapsed() >= limit).then_some(Status::InProgress))
@@ -361,7 +361,7 @@ impl Drop for Flight<'_> {
         self.0.is_cancelled.set(true);
         match self.0.running.try_borrow().map(|running| running.outcome().is_some()) {
             Ok(true) => {}
-            Ok(false) => drop(progress::wait_for(|| self.look())),
+            Ok(false) => drop(progress::wait_for(|| self.poll())),
             Err(_) => self.0.orphan.set(Some(self.0.clone())),
         }
     }

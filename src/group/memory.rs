@@ -18,7 +18,7 @@ use crate::device::{
 use crate::element::Element;
 use crate::error::{Result, counted, ensure};
 use crate::memory::Region;
-use crate::transport::{Access, Direction, Keep, Key, Shared, Tag, Transfer};
+use crate::transport::{Access, Direction, ExportedRegion, Keep, Key, Tag, Transfer};
 
 /// A buffer that peers can put to and get from, once it has been sent to them. Clones share it, and
 /// it stays alive for as long as a peer has it.
@@ -187,7 +187,7 @@ struct Description {
     len: usize,
     unit: usize,
     is_shared: u64,
-    shared: Shared,
+    shared: ExportedRegion,
 }
 
 impl<'a> Group<'a> {
@@ -205,7 +205,8 @@ impl<'a> Group<'a> {
             let (window, engine) = (unique(), over.comm.engine());
             over.comm.device().check_owns(memory.region())?;
             let shared = engine.expose(over.member(), window, &memory)?;
-            let (is_shared, shared) = (shared.is_some().into(), shared.unwrap_or_else(Shared::zeroed));
+            let (is_shared, shared) =
+                (shared.is_some().into(), shared.unwrap_or_else(ExportedRegion::zeroed));
             let description =
                 Description { window, len: memory.len(), unit: size_of::<T>(), is_shared, shared };
             send_unless(&over, key, bytemuck::bytes_of(&description), &is_cancelled).await
@@ -260,7 +261,7 @@ impl<'a> Group<'a> {
         let (view, kept) = hold(data);
         self.record(
             Pending::holding(kept),
-            to.connection().turn(false),
+            to.connection().order(false),
             to.repeatable(offset, Direction::Send, view.region()),
         )
     }
@@ -275,7 +276,7 @@ impl<'a> Group<'a> {
         let (view, kept) = hold_mut(data);
         self.record(
             Pending::holding(kept),
-            from.connection().turn(false),
+            from.connection().order(false),
             from.repeatable(offset, Direction::Receive, view.region()),
         )
     }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::Group;
-use super::operation::{Special, Transfers, Work};
+use super::operation::{CompositeMessage, Transfers, Work};
 use super::pending::Pending;
 use crate::collective::Packed;
 use crate::comm::Comm;
@@ -39,11 +39,11 @@ fn vectored<'a, T>(
     regions: impl Iterator<Item = Region<'a>>,
 ) -> Work<'a> {
     let parts = Vec::from_iter(regions.filter(|region| !region.is_empty()));
-    let special = transfer::<T>(comm, direction, peer, tag, Region::of(&[])).and_then(|transfer| {
+    let composite = transfer::<T>(comm, direction, peer, tag, Region::of(&[])).and_then(|transfer| {
         parts.iter().try_for_each(|&part| comm.device().check_owns(part))?;
-        Ok(Special { comm: comm.clone(), transfer, parts, array: None, on_matched: None })
+        Ok(CompositeMessage { comm: comm.clone(), transfer, parts, array: None, on_matched: None })
     });
-    special.map_or_else(refused(comm, peer), |special| Work::Special(special.into()))
+    composite.map_or_else(refused(comm, peer), |composite| Work::Composite(composite.into()))
 }
 
 impl<'a> Group<'a> {
@@ -73,14 +73,15 @@ impl<'a> Group<'a> {
         if let Some(region) = array.region() {
             return self.record_message(comm, peer, (), transfer::<T>(comm, direction, peer, tag, region));
         }
-        let special = transfer::<T>(comm, direction, peer, tag, array.home).map(|transfer| Special {
-            comm: comm.clone(),
-            transfer,
-            parts: Vec::new(),
-            array: Some(array),
-            on_matched: None,
-        });
-        let work = special.map_or_else(refused(comm, peer), |special| Work::Special(special.into()));
+        let composite =
+            transfer::<T>(comm, direction, peer, tag, array.home).map(|transfer| CompositeMessage {
+                comm: comm.clone(),
+                transfer,
+                parts: Vec::new(),
+                array: Some(array),
+                on_matched: None,
+            });
+        let work = composite.map_or_else(refused(comm, peer), |composite| Work::Composite(composite.into()));
         self.record(Pending::holding(()), None, work)
     }
 
@@ -126,9 +127,9 @@ impl<'a> Group<'a> {
         let (view, kept) = hold_mut(data);
         let (pending, region) = (Pending::holding((kept, 0)), view.region());
         let set_count = pending.changer(|(_, count), bytes: usize| *count = bytes / size_of::<T>());
-        let special = transfer::<T>(comm, Direction::Receive, peer, tag, region).and_then(|transfer| {
+        let composite = transfer::<T>(comm, Direction::Receive, peer, tag, region).and_then(|transfer| {
             ensure!(region.is_contiguous(), "a receive that takes a shorter send cannot have gaps");
-            Ok(Special {
+            Ok(CompositeMessage {
                 comm: comm.clone(),
                 transfer: Transfer { accepts_shorter: true, ..transfer },
                 parts: vec![region],
@@ -139,7 +140,7 @@ impl<'a> Group<'a> {
         self.record(
             pending,
             None,
-            special.map_or_else(refused(comm, peer), |special| Work::Special(special.into())),
+            composite.map_or_else(refused(comm, peer), |composite| Work::Composite(composite.into())),
         )
     }
 
@@ -168,7 +169,7 @@ impl<'a> Group<'a> {
     }
 }
 
-impl<'a> Special<'a> {
+impl<'a> CompositeMessage<'a> {
     /// Its transfer in a group that runs once. Several parts go through one buffer, in the same kind of memory.
     pub(super) fn into_transfers(self) -> Result<Transfers<'a>> {
         let Self { comm, transfer, parts, array, on_matched } = self;

@@ -31,7 +31,7 @@ pub use counted::Weighted;
 pub use custom::Custom;
 pub use flight::Flight;
 pub use memory::{Registration, RemoteMemory};
-use operation::{Operation, SPARE_OPERATIONS, Turn, Work};
+use operation::{ConnectionOrder, Operation, SPARE_OPERATIONS, Work};
 pub use pending::{Pending, Status};
 pub use prepared::PreparedGroup;
 
@@ -70,7 +70,7 @@ use crate::plan::Plan;
 pub struct Group<'a> {
     operations: Vec<Operation<'a>>,
     plan: Option<Plan>,
-    /// That of the latest send or receive. The next ones share it, which unlike a clone needs no atomic operation.
+    /// The communicator of the latest send or receive. The next ones share it, which unlike a clone needs no atomic operation.
     latest_comm: Option<Rc<Comm>>,
 }
 
@@ -110,11 +110,11 @@ impl<'a> Group<'a> {
             .last()
             .zip(other.operations.first())
             .is_none_or(|(last, next)| last.number < next.number);
-        let shortened = |Operation { work, ticket, number, turn }| Operation {
+        let shortened = |Operation { work, ticket, number, order }| Operation {
             work: work.shortened(),
             ticket,
             number,
-            turn,
+            order,
         };
         self.operations.extend(other.operations.into_iter().map(shortened));
         if !is_in_order {
@@ -123,13 +123,18 @@ impl<'a> Group<'a> {
     }
 
     #[inline]
-    fn record<R: 'a>(&mut self, pending: Pending<R>, turn: Option<Turn>, work: Work<'a>) -> Pending<R> {
+    fn record<R: 'a>(
+        &mut self,
+        pending: Pending<R>,
+        order: Option<ConnectionOrder>,
+        work: Work<'a>,
+    ) -> Pending<R> {
         thread_local!(static RECORDED: Cell<u64> = const { Cell::new(0) });
         let number = RECORDED.replace(RECORDED.get() + 1);
         if self.operations.capacity() == 0 {
             self.operations = spare::take(&SPARE_OPERATIONS);
         }
-        self.operations.push(Operation { work, ticket: pending.ticket(), number, turn });
+        self.operations.push(Operation { work, ticket: pending.ticket(), number, order });
         pending
     }
 }

@@ -17,7 +17,7 @@ pub(super) struct Operation<'a> {
     pub(super) ticket: Ticket<'a>,
     /// Its sequence number among all operations that this thread has recorded.
     pub(super) number: u64,
-    pub(super) turn: Option<Turn>,
+    pub(super) order: Option<ConnectionOrder>,
 }
 
 thread_local!(pub(super) static SPARE_OPERATIONS: Cell<Vec<Operation<'static>>> = Cell::default());
@@ -25,7 +25,7 @@ thread_local!(pub(super) static SPARE_OPERATIONS: Cell<Vec<Operation<'static>>> 
 /// How an operation is ordered on its connection. A fence starts after the earlier operations have ended, and ends
 /// before the later ones start.
 #[derive(Clone, Copy)]
-pub(super) struct Turn {
+pub(super) struct ConnectionOrder {
     pub(super) connection: u64,
     pub(super) is_fence: bool,
 }
@@ -37,8 +37,8 @@ pub(super) enum Work<'a> {
     /// A send or receive of the program's. It is posted together with all other transfers of the group, so that they can
     /// be fused.
     Message(Rc<Comm>, Transfer<'a>),
-    /// The same, for the rarer kinds.
-    Special(Box<Special<'a>>),
+    /// A send or receive that is in several parts, is packed, or may be shorter than its buffer.
+    Composite(Box<CompositeMessage<'a>>),
     /// The transfers of a connection, which are posted in the same way.
     Transfers(Box<Transfers<'a>>),
     /// A collective call on the caller's buffers.
@@ -49,13 +49,13 @@ pub(super) enum Work<'a> {
     Repeatable(Box<dyn Fn() -> Work<'a> + 'a>),
 }
 
-/// It is given the bytes that the last transfer to end has moved.
+/// What to do after an operation's transfers. It is given the bytes that the last of them has moved.
 pub(super) type After<'a> = Option<Box<dyn FnOnce(usize) -> Result<()> + 'a>>;
 
 pub(super) type Task<'a> = Pin<Box<dyn Future<Output = Result<()>> + 'a>>;
 
 /// A message that one [`Transfer`] does not describe.
-pub(super) struct Special<'a> {
+pub(super) struct CompositeMessage<'a> {
     pub(super) comm: Comm,
     /// Its region is not used.
     pub(super) transfer: Transfer<'a>,
@@ -105,7 +105,7 @@ impl Work<'static> {
             Self::Refused(refusal) => Work::Refused(refusal),
             Self::RefusedMessage(comm, peer, refusal) => Work::RefusedMessage(comm, peer, refusal),
             Self::Message(comm, transfer) => Work::Message(comm, transfer),
-            Self::Special(special) => Work::Special(special),
+            Self::Composite(composite) => Work::Composite(composite),
             Self::Transfers(transfers) => Work::Transfers(transfers),
             Self::Collective(call) => Work::Collective(call),
             Self::Task(make) => Work::Task(Box::new(|is_cancelled| make(is_cancelled))),

@@ -69,7 +69,7 @@ impl Input {
         }
         let supervise = |done: f64, step: &mut dyn FnMut() -> Result<()>| {
             comm.monitor().progress("reading", done);
-            progress::keep_in_touch();
+            progress::heartbeat();
             comm.watchdog().guard(&format!("for {name}"), step)
         };
         self.confirm(comm, comm.agree_on("read", plain::read(tile, &self.path, address, &supervise, &failed)))

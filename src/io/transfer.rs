@@ -123,7 +123,7 @@ impl Target<'_> {
             let joined = OwnedTile::new(comm, &Layout::blocked(shape, grid?)?, tile.size, Space::Host);
             let joined = comm.agree_on("write", joined)?;
             let origin = band.each_ref().map(|range| range.start);
-            redistribute(&tile.clone().slice(band.map(GlobalRange::new)), &joined.borrow(), false)?;
+            redistribute(&tile.clone().slice(band.map(GlobalRange::new)), &joined.borrow())?;
             self.write(&joined.borrow(), origin, staging)?;
         }
         Ok(())
@@ -140,7 +140,7 @@ impl Target<'_> {
             let layout = Layout::block_cyclic(block, block, Grid::new(comm.size(), 1)?)?;
             let gathered = comm.agree_on("write", OwnedTile::new(comm, &layout, tile.size, Space::Host))?;
             let slab = [rows, cols];
-            redistribute(&tile.clone().slice(slab.clone().map(GlobalRange::new)), &gathered.borrow(), false)?;
+            redistribute(&tile.clone().slice(slab.clone().map(GlobalRange::new)), &gathered.borrow())?;
             let written = if comm.rank() == 0 {
                 let bytes = staging.read(gathered.borrow().region);
                 bytes.and_then(|bytes| self.write_alone(comm, &slab.map(Stripes::run), bytes))

@@ -175,20 +175,20 @@ impl Earlier {
     fn copy(&self, results: &Results, tile: &Tile<'_>) -> Result<()> {
         let (comm, part) = (tile.comm, results[&self.spec.slot.name].borrow().slice(self.bounds()));
         if self.is_rectangle() {
-            return redistribute(&part, tile, false);
+            return redistribute(&part, tile);
         }
         let Stages { covering, taken, reshaped } = self.stages(comm.size());
         let stage = |layout: &Layout| allocate(comm, layout, self.elements.cell, true);
         let (covering, taken) = (stage(&covering)?, stage(&taken)?);
-        redistribute(&part, &covering.borrow(), false)?;
+        redistribute(&part, &covering.borrow())?;
         comm.agree_on(
             "load",
             close_gaps(&covering.borrow(), self.positions().map(|axis| axis.step), &taken.borrow()),
         )?;
         drop(covering);
         let reshaped = stage(&reshaped)?;
-        redistribute(&as_one_row(taken.borrow()), &as_one_row(reshaped.borrow()), false)?;
-        redistribute(&reshaped.borrow(), tile, false)
+        redistribute(&as_one_row(taken.borrow()), &as_one_row(reshaped.borrow()))?;
+        redistribute(&reshaped.borrow(), tile)
     }
 
     /// The host memory that [`load`](Self::load) takes on a rank besides its tile, which has `layout`.

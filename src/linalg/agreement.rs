@@ -3,7 +3,7 @@
 use super::call::Call;
 use super::machine::Machine;
 use super::model::CostModel;
-use super::problem::{Matrix, Problem};
+use super::problem::{Aliasing, Matrix, Problem};
 use super::product::Product;
 use super::roles::{PerMatrix, PerOperand};
 use crate::array::Stored;
@@ -72,7 +72,7 @@ impl<'a> Arguments<'a> {
             operand: product.operand,
             sizes,
             matrices: described,
-            b_is_a: None,
+            aliasing: Aliasing::Distinct,
             triangle: product.triangle,
             reads_c: product.reads_c(),
             is_pageable: survey.is_pageable,
@@ -121,13 +121,15 @@ impl<'a> Arguments<'a> {
         )
     }
 
-    /// The one vote of a product. It fails on all ranks if any has wrong arguments, or other ones than the rest.
+    /// The vote on a product's arguments. It fails on all ranks if any has wrong arguments, or other ones than the rest.
     fn survey(&self) -> Result<Survey> {
         let comm = self.comm();
-        // The flags of the vote: where each matrix lies.
+        // The flags of the vote say where each matrix lies: there is a group of bits for each kind of memory.
+        const FIRST_PAGEABLE_BIT: usize = 4;
+        const FIRST_DEVICE_BIT: usize = 8;
         let host_bit = |role: Role| 1 << role.index();
-        let pageable_bit = |role: Role| 1 << (4 + role.index());
-        let device_bit = |role: Role| 1 << (8 + role.index());
+        let pageable_bit = |role: Role| 1 << (FIRST_PAGEABLE_BIT + role.index());
+        let device_bit = |role: Role| 1 << (FIRST_DEVICE_BIT + role.index());
         let mut agreement =
             Agreement { least: comm.device().available_memory() as u64, ..Agreement::default() };
         for role in Role::ALL {

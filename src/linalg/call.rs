@@ -2,14 +2,14 @@
 
 use std::time::Instant;
 
-use super::guarded::{LinedUp, Outcome};
+use super::aligned::{AlignedProduct, Outcome};
 use super::machine::Machine;
 use super::problem::Problem;
 use super::product::Product;
 use super::roles::{PerMatrix, PerOperand};
 use super::schedule::{Placement, Schedule};
 use super::workspace::sum;
-use crate::array::{OwnedTile, Tile, redistribute};
+use crate::array::{OwnedTile, Tile, redistribute, transpose};
 use crate::comm::Comm;
 use crate::device::StagedCopier;
 use crate::error::Result;
@@ -58,7 +58,7 @@ impl<'a> Call<'a> {
         let tile = &self.tiles[side.role()];
         let allocated = OwnedTile::new(self.comm(), &tile.layout.transposed(), tile.size, Space::Host);
         let transposed = self.comm().agree_on("gemm", allocated)?;
-        redistribute(tile, &transposed.borrow(), true)?;
+        transpose(tile, &transposed.borrow())?;
         Ok(Some(transposed))
     }
 
@@ -69,22 +69,21 @@ impl<'a> Call<'a> {
         let temporaries = self.allocate(schedule, |matrix| {
             matrix.is_redistributed.then_some(if matrix.on_host { Space::Host } else { Space::Device })
         })?;
-        let lined_up = PerMatrix::from_fn(|role| temporary_or(&temporaries[role], &given[role]));
-        let redistribute_traced = |from: &Tile<'_>, to: &Tile<'_>| {
-            traced(self.comm(), "redistribute", || redistribute(from, to, false))
-        };
+        let aligned = PerMatrix::from_fn(|role| temporary_or(&temporaries[role], &given[role]));
+        let redistribute_traced =
+            |from: &Tile<'_>, to: &Tile<'_>| traced(self.comm(), "redistribute", || redistribute(from, to));
         for role in self.inputs().filter(|&role| schedule.matrices[role].is_redistributed) {
-            redistribute_traced(&given[role], &lined_up[role])?;
+            redistribute_traced(&given[role], &aligned[role])?;
         }
-        let outcome = self.run_lined_up(schedule, &lined_up)?;
+        let outcome = self.run_aligned(schedule, &aligned)?;
         if schedule.matrices.c.is_redistributed {
-            redistribute_traced(&lined_up.c, &given.c)?;
+            redistribute_traced(&aligned.c, &given.c)?;
         }
         Ok(outcome)
     }
 
     /// Uploads the tiles that are copied whole, multiplies, and downloads C if it is one of them.
-    fn run_lined_up(&self, schedule: &Schedule, tiles: &PerMatrix<Tile<'_>>) -> Result<Outcome> {
+    fn run_aligned(&self, schedule: &Schedule, tiles: &PerMatrix<Tile<'_>>) -> Result<Outcome> {
         let comm = self.comm();
         let temporaries = self.allocate(schedule, |matrix| matrix.is_copied.then_some(Space::Device))?;
         let usable = PerMatrix::from_fn(|role| temporary_or(&temporaries[role], &tiles[role]));
@@ -97,7 +96,7 @@ impl<'a> Call<'a> {
             copy_tiles(comm, "upload", &uploads)?;
         }
         let outcome =
-            LinedUp { product: self.product, problem: &self.problem, schedule, tiles: usable.clone() }
+            AlignedProduct { product: self.product, problem: &self.problem, schedule, tiles: usable.clone() }
                 .run()?;
         if schedule.matrices.c.is_copied {
             copy_tiles(comm, "download", &[TileCopy { from: usable.c.region, to: tiles.c.region }])?;
@@ -109,8 +108,8 @@ impl<'a> Call<'a> {
     fn scale_c(&self) -> Result<()> {
         let c = self.tiles.c.region;
         let stream = self.comm().device().stream_for(c);
-        let scaled =
-            stream.and_then(|mut stream| stream.scope(|queue| queue.local_gemm(&self.product.scaling(c))));
+        let scaled = stream
+            .and_then(|mut stream| stream.scope(|queue| queue.local_gemm(&self.product.beta_times_c(c))));
         self.comm().or_poison(scaled)
     }
 
@@ -160,7 +159,7 @@ fn copy_tiles(comm: &Comm, name: &str, copies: &[TileCopy<'_>]) -> Result<()> {
             copier.push(copy.from, copy.to);
         }
         progress::block_on(progress::until_true(|| {
-            progress::hurry();
+            progress::skip_next_sleep();
             copier.has_arrived()
         }))
     }))

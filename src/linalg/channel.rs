@@ -25,11 +25,11 @@ impl<T> Channel<T> {
 }
 
 /// Polls a device event until it is complete. The wait counts as work, so that peers do not time out on this rank.
-pub(super) async fn completion(event: &Event) -> Result<()> {
+pub(super) async fn event_done(event: &Event) -> Result<()> {
     progress::until_true(|| event.is_complete().inspect(|_| progress::note_work())).await
 }
 
-/// As [`completion`], for the copies before `mark`. Something else must advance the copier.
-pub(super) async fn arrival(copier: &RefCell<StagedCopier<'_>>, mark: &Mark) -> Result<()> {
+/// As [`event_done`], for the copies before `mark`. Something else must advance the copier.
+pub(super) async fn copies_done(copier: &RefCell<StagedCopier<'_>>, mark: &Mark) -> Result<()> {
     progress::until_true(|| copier.borrow().has_passed(mark).inspect(|_| progress::note_work())).await
 }

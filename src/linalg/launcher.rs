@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use super::channel::{Channel, completion};
+use super::channel::{Channel, event_done};
 use super::engine::{GemmEngine, PanelGemm};
 use super::rank_product::BlockOfC;
 use super::roles::PerOperand;
-use super::workspace::product;
+use super::workspace::saturating_product;
 use crate::comm::Comm;
 use crate::device::{Event, GemmInput, GemmOutput, LocalGemm, Queue};
 use crate::error::Result;
@@ -44,7 +44,7 @@ impl<'a> Launcher<'_, 'a> {
     ) -> Result<()> {
         let panel = panel_gemm(block, accumulator, panels, 0..block.rows.len());
         if let Some(done) = self.engine.start_inspection(&panel)? {
-            completion(&done).await?;
+            event_done(&done).await?;
         }
         self.engine.end_inspection(&panel)
     }
@@ -61,7 +61,7 @@ impl<'a> Launcher<'_, 'a> {
         rows: Range<usize>,
     ) -> Result<Event> {
         let gemm @ PanelGemm { shape, .. } = panel_gemm(block, accumulator, panels, rows);
-        let is_long = product(shape.to_array()) >= self.comm.limits().locked_gemm;
+        let is_long = saturating_product(shape.to_array()) >= self.comm.limits().locked_gemm;
         let lock = match &self.comm.engine().setup().gpu_lock {
             Some(gpu_lock) if is_long => Some(progress::until(|| gpu_lock.take()).await),
             _ => None,
@@ -77,7 +77,7 @@ impl<'a> Launcher<'_, 'a> {
         let done = self.queue.record()?;
         self.reporter.launches.send(Some(QueuedGemm { started, done: done.clone(), shape }));
         if lock.is_some() {
-            completion(&done).await?;
+            event_done(&done).await?;
         }
         Ok(done)
     }
@@ -141,7 +141,7 @@ impl Reporter {
         let track = comm.track("multiply");
         let mut so_far = 0.0;
         while let Some(QueuedGemm { started, done, shape }) = self.launches.recv().await {
-            completion(&done).await?;
+            event_done(&done).await?;
             so_far += shape.multiplications();
             track.ended(started, || format!("{}x{}x{}", shape.m, shape.n, shape.k));
             comm.monitor().progress("multiplying", so_far / total);

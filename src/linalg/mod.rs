@@ -1,13 +1,13 @@
 //! The distributed matrix product. `docs/architecture.md` follows one panel through these files.
 
 mod agreement;
+mod aligned;
 mod blas;
 mod call;
 mod channel;
 mod check;
 mod engine;
 mod gemm;
-mod guarded;
 mod int8;
 mod launcher;
 mod lines;
@@ -36,7 +36,7 @@ pub(crate) use check::Check;
 pub use gemm::{Gemm, Multiplicand};
 pub(crate) use machine::Machine;
 pub(crate) use model::CostModel;
-pub(crate) use problem::{Matrix, Problem};
+pub(crate) use problem::{Aliasing, Matrix, Problem};
 pub(crate) use product::Product;
 pub use product_sequence::{Operand, Pipeline};
 pub use report::GemmReport;

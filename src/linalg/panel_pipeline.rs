@@ -9,7 +9,7 @@
 //! 3. [`next`](PanelPipeline::next) hands it to the consumer, in order.
 //! 4. The consumer calls [`release`](PanelPipeline::release) with an event that frees the slot.
 //!
-//! So `slots` − 1 panels travel while one is multiplied.
+//! So up to `slots` − 1 panels travel while one is multiplied.
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -18,7 +18,7 @@ use std::time::Instant;
 use futures_util::future::try_join;
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 
-use super::channel::{Channel, arrival, completion};
+use super::channel::{Channel, copies_done, event_done};
 use crate::collective::{BroadcastGroup, broadcast};
 use crate::comm::Comm;
 use crate::device::{Event, Mark, Patch, StagedCopier};
@@ -122,7 +122,7 @@ struct QueuedCopy {
 pub(super) struct PanelPipeline<'a> {
     comm: &'a Comm,
     slots: Vec<Region<'a>>,
-    /// The most panels that may have been loaded and not yet have arrived.
+    /// The most panels whose load has started and whose broadcast has not finished.
     load_ahead: usize,
     load_track: Track<'a>,
     broadcast_track: Track<'a>,
@@ -182,7 +182,7 @@ impl<'a> PanelPipeline<'a> {
     ) -> Result<()> {
         for (number, request) in requests.enumerate() {
             if number >= self.slots.len() {
-                completion(&self.released.recv().await).await?;
+                event_done(&self.released.recv().await).await?;
             }
             let may_load = || {
                 products_done.get() >= request.source.after_products
@@ -240,7 +240,7 @@ impl<'a> PanelPipeline<'a> {
         let PanelRequest { source, root, width, key, index, .. } = request;
         let name = || format!("panel {index}, {width} wide");
         if let Some(copy) = loaded.copy {
-            arrival(copier, &copy.done).await?;
+            copies_done(copier, &copy.done).await?;
             self.load_track.ended(copy.started, || format!("{}, copies: {}", name(), copy.rectangles));
         }
         if source.group.len() > 1 {

@@ -22,8 +22,7 @@ pub(crate) struct Problem {
     /// None of them is 0.
     pub sizes: Mnk,
     pub matrices: PerMatrix<Matrix>,
-    /// `Some` if A and B are one matrix that has yet to be loaded. It is true if op(B) is the transpose of op(A).
-    pub b_is_a: Option<bool>,
+    pub aliasing: Aliasing,
     pub reads_c: bool,
     /// If only one triangle of C is wanted.
     pub triangle: Option<Triangle>,
@@ -35,6 +34,17 @@ pub(crate) struct Problem {
     pub is_pipelined: bool,
 }
 
+/// Whether A and B are one matrix that has yet to be loaded.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Aliasing {
+    /// They are two matrices, or have been loaded.
+    Distinct,
+    /// op(B) is op(A).
+    Same,
+    /// op(B) is the transpose of op(A).
+    Transposed,
+}
+
 impl Problem {
     /// The bytes in an element of each matrix.
     pub fn element_bytes(&self) -> PerMatrix<usize> {
@@ -44,8 +54,10 @@ impl Problem {
     /// The layouts that the matrices come in. If B is A, its layout follows from the one, `a`, that A is loaded in.
     pub(super) fn given_layouts(&self, a: &Layout) -> PerMatrix<Option<Layout>> {
         let mut layouts = PerMatrix::from_fn(|role| self.matrices[role].layout.clone());
-        if let Some(is_transposed) = self.b_is_a {
-            layouts.b = Some(if is_transposed { a.transposed() } else { a.clone() });
+        match self.aliasing {
+            Aliasing::Distinct => {}
+            Aliasing::Same => layouts.b = Some(a.clone()),
+            Aliasing::Transposed => layouts.b = Some(a.transposed()),
         }
         layouts
     }

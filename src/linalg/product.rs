@@ -79,7 +79,7 @@ impl Product {
     }
 
     /// C = beta C, written as a GEMM with k = 0.
-    pub(super) fn scaling<'a>(&self, c: Region<'a>) -> LocalGemm<'a> {
+    pub(super) fn beta_times_c<'a>(&self, c: Region<'a>) -> LocalGemm<'a> {
         let Geometry { rows, width, .. } = c.geometry();
         let element = self.scalar.into();
         LocalGemm {

@@ -118,7 +118,7 @@ impl<'a> RankProduct<'a> {
 
     /// Its blocks, row by row. All ranks have as many, so some may be empty.
     pub fn blocks(&self) -> impl Iterator<Item = BlockOfC<'_>> + Clone {
-        let [down, across] = self.schedule.blocks();
+        let [down, across] = self.schedule.block_counts();
         let [rows, cols] = self.shape;
         let [block_rows, block_cols] = self.schedule.block;
         let span = |nth: usize, len: usize, end: usize| end.min(nth * len)..end.min((nth + 1) * len);
@@ -188,6 +188,7 @@ impl<'a> BlockOfC<'a> {
         self.key(Role::C, 0)
     }
 
+    /// A key of its own for each block, panel and matrix.
     fn key(&self, role: Role, panel: usize) -> Key {
         self.parent.key.step((self.index << 32 | panel) * Role::ALL.len() + role.index())
     }
@@ -198,6 +199,11 @@ impl<'a> BlockOfC<'a> {
         let rows = self.rows.len();
         let height = if self.is_cut_into_strips() { self.parent.schedule.strip_rows } else { rows.max(1) };
         (0..rows.max(1)).step_by(height).map(|top| top..rows.min(top + height)).collect()
+    }
+
+    /// The indices of the panels that are multiplied whole: all but its [tail](Self::tail).
+    pub fn panels_before_tail(&self) -> Range<usize> {
+        0..self.tail().start
     }
 
     /// The *tail*: its last panels, which are multiplied strip by strip. It has at least the very last.

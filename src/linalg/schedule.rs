@@ -6,7 +6,7 @@
 use super::int8::{EngineBytes, Setup};
 use super::roles::{PerMatrix, PerOperand};
 use super::tuning::Tuning;
-use super::workspace::{WorkspaceSize, padded, product, sum};
+use super::workspace::{WorkspaceSize, padded, saturating_product, sum};
 use crate::layout::{Cube, Layout, MatrixAxis, Mnk, Role};
 
 /// Where op(A), op(B) or C lies while it is multiplied, and how it gets there.
@@ -54,7 +54,7 @@ pub(crate) struct Schedule {
     pub element_bytes: PerMatrix<usize>,
     /// `None` if the product is native.
     pub int8: Option<Setup>,
-    /// Why it is, in words that follow "because".
+    /// Why the int8 engine is not used, in words that follow "because".
     pub why_native: &'static str,
     /// The most bytes that the workspace may take, if the schedule is fitted again.
     pub room: usize,
@@ -71,7 +71,7 @@ impl Schedule {
     }
 
     /// The number of blocks on a rank, down and across.
-    pub fn blocks(&self) -> [usize; 2] {
+    pub fn block_counts(&self) -> [usize; 2] {
         let [rows, cols] = self.block;
         [self.tile.m.div_ceil(rows), self.tile.n.div_ceil(cols)]
     }
@@ -103,7 +103,7 @@ impl Schedule {
     pub fn is_cramped(&self, tuning: &Tuning) -> bool {
         const LEAST_PANEL: usize = 128;
         const LEAST_BLOCK: usize = 1024;
-        let [down, across] = self.blocks();
+        let [down, across] = self.block_counts();
         let [rows, cols] = self.block;
         // B is broadcast again for each row of blocks, and A for each column.
         let rows_are_costly = down > 1 && (self.grid().sharing(Role::B) > 1 || rows < LEAST_BLOCK);
@@ -140,7 +140,7 @@ impl Schedule {
 
     pub(super) fn workspace(&self) -> WorkspaceSize {
         let bytes_if = |is_needed: bool, [rows, cols]: [usize; 2], size: usize| {
-            if is_needed { padded(product([rows, cols, size])) } else { 0 }
+            if is_needed { padded(saturating_product([rows, cols, size])) } else { 0 }
         };
         let (layers, sum_size) = (self.layers(), self.accumulator_element());
         // The most of a block that one layer owns.
@@ -157,7 +157,10 @@ impl Schedule {
             accumulator_bytes: bytes_if(self.needs_accumulator(), self.block, sum_size),
             accumulators: self.accumulators,
             // A term for each layer, one for beta C, and the shifts with which exact terms are rounded.
-            inbox_bytes: sum([product([layers + 1, bytes_if(layers > 1, owned, sum_size)]), sum(shifts)]),
+            inbox_bytes: sum([
+                saturating_product([layers + 1, bytes_if(layers > 1, owned, sum_size)]),
+                sum(shifts),
+            ]),
             engine_bytes: self.engine_bytes().total(),
         }
     }

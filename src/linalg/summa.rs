@@ -3,8 +3,8 @@
 //! For each block of C and each panel of k, the panel's owners broadcast their part of A along the process rows
 //! and their part of B down the process columns, and every rank adds the product of the two to its block.
 //!
-//! [`Summa::multiply`] is that loop. It only queues GEMMs. The same thread polls the rest beside it, so that
-//! copies and messages overlap the GEMMs:
+//! [`Summa::multiply`] is that loop. It queues GEMMs, and waits for one only to hold the lock of a shared GPU. The same
+//! thread polls the rest beside it, so that copies and messages overlap the GEMMs:
 //!
 //! - A [`PanelPipeline`] for each of A and B brings panels to the device, and reuses a panel's slot once the GEMMs
 //!   that read it have run.
@@ -49,11 +49,13 @@ impl<'a> Summa<'a> {
         for block in self.blocks() {
             let accumulator = self.write_back.next_accumulator().await;
             launcher.begin_block(&block);
-            for index in 0..block.tail().start {
+            for index in block.panels_before_tail() {
+                // Waits for this panel's broadcasts along the row and the column: `PanelPipeline::broadcast_one`.
                 let panels = self.next_panels(&mut launcher, &block, accumulator, index).await?;
                 let done = launcher.launch(&block, accumulator, &panels, 0..block.rows.len()).await?;
                 self.release_panels(done);
             }
+            // At least the last panel is multiplied here.
             self.multiply_tail(&mut launcher, &block, accumulator).await?;
         }
         launcher.drain().await
@@ -80,8 +82,9 @@ impl<'a> Summa<'a> {
         }
         held.push(self.next_panels(launcher, block, accumulator, last).await?);
         for strip in strips {
-            let missing = if upper_half.contains(&strip.start) { &held[held.len() - 1..] } else { &held[..] };
-            for panels in missing {
+            let not_yet_applied =
+                if upper_half.contains(&strip.start) { &held[held.len() - 1..] } else { &held[..] };
+            for panels in not_yet_applied {
                 launcher.launch(block, accumulator, panels, strip.clone()).await?;
             }
             self.write_back.store_strip_after(launcher.record()?);
@@ -153,7 +156,7 @@ impl<'a> Summa<'a> {
         let outcome = progress::wait_for(|| {
             // A GPU idles until this thread notices an event, so it must not sleep. On the CPU the GEMMs need its core.
             if !self.comm.device().is_cpu() {
-                progress::hurry();
+                progress::skip_next_sleep();
             }
             let outcome = progress::poll_once(&mut all);
             outcome.or_else(|| copier.borrow_mut().advance().err().map(Err))
@@ -163,7 +166,7 @@ impl<'a> Summa<'a> {
     }
 }
 
-/// The most moduli that this rank's streamed panels took on the int8 engine, or why it refused one.
+/// The result of the int8 engine's guard, if that checks each panel: the largest number of moduli, or why it refused a panel.
 pub(super) type PanelVerdict = Result<usize, Refusal>;
 
 /// Runs products in order, in one workspace that is large enough for each. One on the int8 engine must be alone. Every rank
@@ -189,24 +192,26 @@ fn allocate_and_drive(
     let memory = Allocation::new(comm.device(), Space::Device, size.total());
     let ready = memory.as_ref().map_err(Clone::clone).and_then(|memory| {
         let workspace = size.divide(memory.region());
-        Ok((Engine::choose(comm, products, workspace.engine)?, workspace))
+        Ok((ChosenEngine::choose(comm, products, workspace.engine)?, workspace))
     });
     let (mut engine, workspace) = comm.agree_on("gemm", ready)?;
     // A and B upload on one stream. On two, the copy engine would let either starve the other.
     let copier = RefCell::new(comm.or_poison(StagedCopier::new(comm.device(), machine.staging_bytes))?);
     let summa = Summa::new(comm, products, workspace, &machine);
     match &mut engine {
-        Engine::PerPanel(engine) => summa.drive(&mut **engine, &copier).map(|()| Some(engine.verdict())),
-        Engine::Other(engine) => summa.drive(&mut **engine, &copier).map(|()| None),
+        ChosenEngine::PerPanel(engine) => {
+            summa.drive(&mut **engine, &copier).map(|()| Some(engine.verdict()))
+        }
+        ChosenEngine::Other(engine) => summa.drive(&mut **engine, &copier).map(|()| None),
     }
 }
 
-enum Engine<'a> {
+enum ChosenEngine<'a> {
     PerPanel(Box<PerPanel<'a>>),
     Other(Box<dyn GemmEngine<'a> + 'a>),
 }
 
-impl<'a> Engine<'a> {
+impl<'a> ChosenEngine<'a> {
     /// Native GEMMs are split over the rank's devices if it has several and the blocks are large enough.
     fn choose(comm: &Comm, products: &[RankProduct<'a>], memory: Region<'a>) -> Result<Self> {
         let RankProduct { ref product, schedule, scaling, .. } = products[0];

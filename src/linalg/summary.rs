@@ -10,7 +10,7 @@ use super::problem::Problem;
 use super::roles::PerMatrix;
 use super::schedule::{Placement, Schedule};
 use super::tuning::{Method, Transfer};
-use super::workspace::{product, sum};
+use super::workspace::{saturating_product, sum};
 use crate::array::redistribution_scratch;
 use crate::device::StagedCopier;
 use crate::error::bytes;
@@ -84,7 +84,7 @@ impl GemmSchedule {
             redistributed: names(|matrix| matrix.is_redistributed),
             transfer,
             copied: names(|matrix| matrix.is_copied),
-            blocks: schedule.blocks(),
+            blocks: schedule.block_counts(),
             block: schedule.block,
             panel: schedule.panel_width,
             look_ahead: schedule.slots - 1,
@@ -110,7 +110,7 @@ struct Traffic {
 
 impl Traffic {
     fn of(schedule: &Schedule, problem: &Problem) -> Self {
-        let [down, across] = schedule.blocks();
+        let [down, across] = schedule.block_counts();
         let reads_of_c = usize::from(problem.reads_c);
         // A is needed once for each column of blocks, and B once for each row.
         let reads = PerMatrix { a: across, b: down, c: reads_of_c };
@@ -125,21 +125,23 @@ impl Traffic {
             let (elements, size) = (problem.sizes.elements_of(role), schedule.element_bytes[role]);
             let travelling_size = if role == Role::C { schedule.accumulator_element() } else { size };
             let peers = schedule.grid().sharing(role) - 1;
-            traffic.sent =
-                sum([traffic.sent, product([elements, collectives[role], peers, travelling_size])]);
+            traffic.sent = sum([
+                traffic.sent,
+                saturating_product([elements, collectives[role], peers, travelling_size]),
+            ]);
             if matrix.is_redistributed
                 && let Some(given) = &given[role]
             {
-                let moved = product([given.moved_by(&matrix.layout), redistributions[role], size]);
+                let moved = saturating_product([given.moved_by(&matrix.layout), redistributions[role], size]);
                 let scratch = redistribution_scratch(given, &matrix.layout, size);
                 traffic.sent = sum([traffic.sent, moved]);
                 traffic.scratch_bytes = traffic.scratch_bytes.max(scratch);
             }
             if matrix.is_streamed || matrix.is_copied {
                 let uploads = if matrix.is_streamed { reads[role] } else { reads[role].min(1) };
-                traffic.uploaded = sum([traffic.uploaded, product([elements, uploads, size])]);
+                traffic.uploaded = sum([traffic.uploaded, saturating_product([elements, uploads, size])]);
                 if role == Role::C {
-                    traffic.downloaded = product([elements, size]);
+                    traffic.downloaded = saturating_product([elements, size]);
                 }
             }
         }

@@ -4,11 +4,11 @@ use super::roles::PerOperand;
 use crate::memory::Region;
 
 /// Saturates, so that a size which overflows is simply too large to fit.
-pub(super) fn product(factors: impl IntoIterator<Item = usize>) -> usize {
+pub(super) fn saturating_product(factors: impl IntoIterator<Item = usize>) -> usize {
     factors.into_iter().fold(1, usize::saturating_mul)
 }
 
-/// Saturates, as [`product`] does.
+/// Saturates, as [`saturating_product`] does.
 pub(super) fn sum(terms: impl IntoIterator<Item = usize>) -> usize {
     terms.into_iter().fold(0, usize::saturating_add)
 }
@@ -49,13 +49,13 @@ impl WorkspaceSize {
 
     /// The bytes in all slots.
     pub fn panels(&self) -> usize {
-        product([self.slot_pair(), self.slots])
+        saturating_product([self.slot_pair(), self.slots])
     }
 
     pub fn total(&self) -> usize {
         sum([
             self.panels(),
-            product([self.accumulator_bytes, self.accumulators]),
+            saturating_product([self.accumulator_bytes, self.accumulators]),
             self.inbox_bytes,
             self.engine_bytes,
         ])

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Instant;
 
-use super::channel::{Channel, completion};
+use super::channel::{Channel, event_done};
 use super::int8::LayerSum;
 use super::rank_product::BlockOfC;
 use super::roles::PerOperand;
@@ -86,7 +86,7 @@ impl<'a> WriteBack<'a> {
             }
             let accumulator = prepared.pop_front().expect("this block has been prepared");
             for strip in block.strips() {
-                mover.download_during(async { completion(&self.multiplied.recv().await).await }).await?;
+                mover.download_during(async { event_done(&self.multiplied.recv().await).await }).await?;
                 mover.store(&block, accumulator, strip).await?;
             }
             progress::until_true(|| mover.advance_downloads()).await?;
@@ -208,7 +208,7 @@ impl<'a> BlockMover<'a> {
             old_c
         } else {
             if product.reads_c() {
-                queue.local_gemm(&product.scaling(old_c))?;
+                queue.local_gemm(&product.beta_times_c(old_c))?;
                 terms.push(old_c);
             }
             let sum = terms[0];
@@ -235,7 +235,7 @@ struct Scatter<'a> {
     sends: Pieces<'a>,
     /// The part of this rank's tile of C that lies in the block.
     own_part: Region<'a>,
-    /// That part's rows and columns among those that this rank computes.
+    /// The rows of A and the columns of B that this part is the product of, among those that this rank multiplies.
     own_lines: PerOperand<Range<usize>>,
 }
 

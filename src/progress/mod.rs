@@ -1,4 +1,4 @@
-//! The progress engine. Operations are futures that nothing wakes: whoever waits polls them, and advances all other
+//! How work makes progress. Operations are futures that nothing wakes: whoever waits polls them, and advances all other
 //! outstanding work of the process in between.
 
 mod long_wait;
@@ -27,7 +27,7 @@ pub(crate) enum Pace {
     #[default]
     Idle,
     /// MPI is moving data, and does so only while it is being called.
-    Streaming,
+    KeepPolling,
     /// Something happened.
     Moved,
 }
@@ -62,25 +62,25 @@ pub(crate) fn set_oversubscribed() {
     OVERSUBSCRIBED.store(true, Ordering::Relaxed);
 }
 
-static STREAMS_IN_RUNS: AtomicUsize = AtomicUsize::new(0);
+static ENQUEUED_GROUPS: AtomicUsize = AtomicUsize::new(0);
 
-/// While it lives, a stream of this process has a run of a group ahead of it, and so may be waiting for other ranks.
-pub(crate) struct StreamInRun(());
+/// Lives while a group that this process has enqueued on a stream is unfinished. That stream may be waiting for other ranks.
+pub(crate) struct EnqueuedGroup(());
 
-impl StreamInRun {
+impl EnqueuedGroup {
     pub fn new() -> Self {
-        STREAMS_IN_RUNS.fetch_add(1, Ordering::Relaxed);
+        ENQUEUED_GROUPS.fetch_add(1, Ordering::Relaxed);
         Self(())
     }
 
     pub fn exists() -> bool {
-        STREAMS_IN_RUNS.load(Ordering::Relaxed) > 0
+        ENQUEUED_GROUPS.load(Ordering::Relaxed) > 0
     }
 }
 
-impl Drop for StreamInRun {
+impl Drop for EnqueuedGroup {
     fn drop(&mut self) {
-        STREAMS_IN_RUNS.fetch_sub(1, Ordering::Relaxed);
+        ENQUEUED_GROUPS.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
@@ -98,7 +98,7 @@ pub(crate) fn has_worked_within(span: Duration) -> bool {
 
 /// As [`note_work`], and also makes progress, which answers peers that ask whether this rank is alive. Long work that
 /// never waits calls it between its parts.
-pub(crate) fn keep_in_touch() {
+pub(crate) fn heartbeat() {
     note_work();
     // Helper threads must make no MPI call.
     if std::thread::current().name() != Some(HELPER_THREAD) {
@@ -116,12 +116,12 @@ pub(crate) fn advance_engines() {
 pub(crate) const HELPER_THREAD: &str = "rankweave-io";
 
 thread_local! {
-    static HURRIED: Cell<bool> = const { Cell::new(false) };
+    static SKIPS_SLEEP: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Keeps this thread's wait from sleeping before its next poll, because other ranks are waiting for the result.
-pub(crate) fn hurry() {
-    HURRIED.set(true);
+pub(crate) fn skip_next_sleep() {
+    SKIPS_SLEEP.set(true);
 }
 
 fn for_each(visit: impl FnMut(Arc<dyn Outstanding>)) {
@@ -250,7 +250,7 @@ impl Backoff {
             return std::hint::spin_loop();
         }
         let sleep = self.idle_since.get_or_insert_with(Instant::now).elapsed() / Self::SLEEP_SHARE;
-        if pace == Pace::Streaming || sleep < Self::SHORTEST_SLEEP {
+        if pace == Pace::KeepPolling || sleep < Self::SHORTEST_SLEEP {
             std::thread::yield_now();
         } else {
             std::thread::sleep(sleep.min(Self::LONGEST_SLEEP));
@@ -266,7 +266,7 @@ pub(crate) fn wait_for<T>(mut check: impl FnMut() -> Option<T>) -> T {
         if let Some(answer) = check() {
             break answer;
         }
-        backoff.pause(if HURRIED.take() { pace.max(Pace::Streaming) } else { pace });
+        backoff.pause(if SKIPS_SLEEP.take() { pace.max(Pace::KeepPolling) } else { pace });
         long_wait.count_round();
         pace = advance_all();
     };

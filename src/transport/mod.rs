@@ -21,10 +21,11 @@ pub(crate) use balance::balance;
 #[cfg(feature = "testing")]
 pub use carriers::ipc::cached_mappings;
 pub(crate) use carriers::{
-    Identity, Ipc, IpcName, Keep, Library, Members, MpiComm, Nccl, Owner, Shared, UniqueId, launcher, nccl,
+    ExportedRegion, Identity, Ipc, IpcName, Keep, Library, Members, MpiComm, Nccl, Owner, UniqueId, launcher,
+    nccl,
 };
 pub use counters::Counters;
-pub(crate) use engine::{Access, CollectiveComm, Deadline, Engine, Permit, Posted, Setup};
+pub(crate) use engine::{Access, CollectiveComm, Deadline, Ended, Engine, Permit, Posted, Setup};
 pub(crate) use persistent::{
     Built, Message, Mode, PeerInfo, PersistentBuilder, Prepared, QueuedPhase, Runs, Unmappable,
 };

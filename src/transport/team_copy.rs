@@ -1,4 +1,4 @@
-//! Lets one rank make the copies of all the ranks that share its GPU, in an exchange that is not prepared.
+//! Lets one rank make the copies of all the ranks that share its GPU, in a collective call that is not prepared.
 //!
 //! A GPU needs far longer to switch between processes than to do small copies. So each member of such a *team* describes
 //! its memory in a note to the first, the *leader*. That copies with one launch, and answers which transfers it has done.
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::carriers::{Keep, Shared};
+use super::carriers::{ExportedRegion, Keep};
 use super::engine::Engine;
 use super::transfer::{Direction, Id, Key, Transfer};
 use super::wire_format::{decode, encode};
@@ -45,7 +45,7 @@ struct SharedEnd {
     position: usize,
     is_source: bool,
     peer: usize,
-    memory: Shared,
+    memory: ExportedRegion,
 }
 
 impl Engine {
@@ -254,13 +254,13 @@ impl Batch<'_> {
             unsafe { if is_small { stream.replay(&copies) } else { stream.start_copies(&mut copies) } }?;
         self.engine.state().report.launched(launches);
         progress::until_true(|| {
-            progress::hurry();
+            progress::skip_next_sleep();
             if is_small { stream.has_replayed() } else { stream.is_idle() }
         })
         .await?;
         self.stream = None;
         let ipc = &self.engine.state().ipc;
-        Ok(self.claimed.iter().all(|&(member, _)| ipc.still_lends(member)))
+        Ok(self.claimed.iter().all(|&(member, _)| ipc.is_sender_valid(member)))
     }
 }
 

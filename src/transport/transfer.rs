@@ -64,7 +64,7 @@ pub(crate) enum Direction {
     Receive,
 }
 
-/// One send or receive. Ranks are the engine's.
+/// One send or receive. `peer` is a rank of the engine's communicator, and not of one that was split from it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Transfer<'a> {
     pub direction: Direction,

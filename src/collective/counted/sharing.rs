@@ -11,7 +11,7 @@ use crate::comm::Comm;
 use crate::device::{Binder, BoundKernel, SharedWords};
 use crate::error::{Result, ensure};
 use crate::memory::{Copies, Region, ShmSegmentName, Space};
-use crate::transport::{Action, CountedExchange, Keep, Message, Script, Shared, Tag};
+use crate::transport::{Action, CountedExchange, ExportedRegion, Keep, Message, Script, Tag};
 
 /// Stands for the address of an empty buffer.
 const NOWHERE: usize = 4096;
@@ -43,7 +43,7 @@ impl<T> Buffers<T> {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Described {
     len: usize,
-    shared: Option<Shared>,
+    shared: Option<ExportedRegion>,
 }
 
 #[derive(Serialize, Deserialize)]

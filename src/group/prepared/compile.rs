@@ -7,7 +7,7 @@ use super::runner::{Repeated, Runner};
 use crate::collective::{BoundSchedule, Call, Fusing, Moves, UserMessage};
 use crate::comm::Comm;
 use crate::error::{Result, error};
-use crate::group::operation::{Operation, Special, Work};
+use crate::group::operation::{CompositeMessage, Operation, Work};
 use crate::progress::block_on;
 use crate::transport::Message;
 
@@ -19,7 +19,7 @@ pub(super) fn compile(operations: Vec<Operation<'_>>, recorded: Result<()>) -> R
     let mut tickets = Vec::with_capacity(operations.len());
     let (mut fusing, mut calls, mut repeated) = (Fusing::default(), Vec::new(), Vec::new());
     recorded.unwrap_or_else(|failure| fusing.refuse(failure));
-    for (position, Operation { work, ticket, turn, .. }) in operations.into_iter().enumerate() {
+    for (position, Operation { work, ticket, order, .. }) in operations.into_iter().enumerate() {
         tickets.push(ticket);
         match work {
             Work::Refused(refusal) => fusing.refuse(refusal),
@@ -27,8 +27,8 @@ pub(super) fn compile(operations: Vec<Operation<'_>>, recorded: Result<()>) -> R
             Work::Message(comm, transfer) => {
                 fusing.add_message(&comm, UserMessage { message: transfer.into(), on_matched: None })
             }
-            Work::Special(special) => {
-                let Special { comm, transfer, parts, array, on_matched } = *special;
+            Work::Composite(composite) => {
+                let CompositeMessage { comm, transfer, parts, array, on_matched } = *composite;
                 match array {
                     Some(array) => fusing.add_strided(&comm, transfer, array),
                     None => fusing.add_message(&comm, UserMessage { message: Message::new(transfer, parts), on_matched }),
@@ -40,7 +40,7 @@ pub(super) fn compile(operations: Vec<Operation<'_>>, recorded: Result<()>) -> R
             }
             Work::Repeatable(make) => {
                 fusing.forbid_enqueuing(error!(Invalid, "only the host can make a put, a get, a signal, a wait or a custom operation"));
-                repeated.push(Repeated { make, turn });
+                repeated.push(Repeated { make, order });
             }
             Work::Transfers(_) | Work::Task(_) => fusing.refuse(error!(
                 Invalid,
@@ -91,7 +91,7 @@ fn add_call<'a>(
         block_on(schedule.prepare_for(&comm, true))?;
         fusing.forbid_cancelling();
         fusing.add_for_streams(&comm, &schedule);
-        repeated.push(Repeated { make: each_run(schedule, comm), turn: None });
+        repeated.push(Repeated { make: each_run(schedule, comm), order: None });
     } else {
         fusing.add_schedule(&comm, schedule);
     }

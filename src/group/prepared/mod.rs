@@ -161,16 +161,16 @@ impl<'a, B> PreparedGroup<'a, B> {
         guard.0.wait().map(|()| result)
     }
 
-    fn look(&self) -> Option<Result<()>> {
+    fn poll(&self) -> Option<Result<()>> {
         let mut runner = self.runner.try_borrow_mut().ok()?;
-        Some(runner.look()?.and_then(|()| runner.fault()))
+        Some(runner.poll()?.and_then(|()| runner.fault()))
     }
 
     /// Advances all outstanding work, and says how the latest run stands.
     pub fn test(&mut self) -> Status {
-        let outcome = self.look().or_else(|| {
+        let outcome = self.poll().or_else(|| {
             progress::advance_once();
-            self.look()
+            self.poll()
         });
         outcome.as_ref().map_or(Status::InProgress, Status::of)
     }
@@ -186,14 +186,14 @@ impl<'a, B> PreparedGroup<'a, B> {
         if has_ended || self.runner()?.ends_within(progress::quick_looks() - first_looks) {
             return Ok(());
         }
-        self.look().unwrap_or_else(|| check_may_wait().and_then(|()| progress::wait_for(|| self.look())))
+        self.poll().unwrap_or_else(|| check_may_wait().and_then(|()| progress::wait_for(|| self.poll())))
     }
 
     /// Waits for no longer than `limit`. If that runs out the run goes on, and is [`Status::InProgress`].
     pub fn wait_timeout(&mut self, limit: Duration) -> Status {
         let start = Instant::now();
         progress::wait_for(|| {
-            self.look()
+            self.poll()
                 .as_ref()
                 .map(Status::of)
                 .or_else(|| (start.elapsed() >= limit).then_some(Status::InProgress))
@@ -233,7 +233,7 @@ impl<B> Drop for PreparedGroup<'_, B> {
         if runner.is_running() {
             runner.cancel();
             drop(runner);
-            drop(progress::wait_for(|| self.look()));
+            drop(progress::wait_for(|| self.poll()));
         }
     }
 }

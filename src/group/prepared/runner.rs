@@ -6,14 +6,14 @@ use crate::collective::{FusedSchedule, QueuedRuns};
 use crate::device::Stream;
 use crate::error::{Error, Result, error};
 use crate::group::flight::Flight;
-use crate::group::operation::{Operation, Turn, Work};
+use crate::group::operation::{ConnectionOrder, Operation, Work};
 use crate::group::pending::{Pending, Ticket};
 use crate::progress::{Pace, ThreadWork};
 
 /// An operation that is not fused. Each run starts it as a group that is not prepared would.
 pub(super) struct Repeated<'a> {
     pub make: Box<dyn Fn() -> Work<'a> + 'a>,
-    pub turn: Option<Turn>,
+    pub order: Option<ConnectionOrder>,
 }
 
 enum State {
@@ -51,7 +51,7 @@ impl<'a> Runner<'a> {
 
     pub fn is_running(&self) -> bool {
         matches!(self.state, State::Running | State::Stopping(_))
-            || self.queued.is_used && self.queued.look().is_none()
+            || self.queued.is_used && self.queued.poll().is_none()
     }
 
     #[inline]
@@ -101,11 +101,11 @@ impl<'a> Runner<'a> {
     }
 
     fn start_repeated(&mut self) {
-        let operation = |Repeated { make, turn }: &Repeated<'a>| Operation {
+        let operation = |Repeated { make, order }: &Repeated<'a>| Operation {
             work: make(),
             ticket: Pending::holding(()).ticket(),
             number: 0,
-            turn: *turn,
+            order: *order,
         };
         self.flight = Some(Flight::start(self.repeated.iter().map(operation).collect()));
     }
@@ -137,14 +137,14 @@ impl<'a> Runner<'a> {
     }
 
     /// Advances the run, and minds the timeout. Its outcome, once it has ended.
-    pub fn look(&mut self) -> Option<Result<()>> {
+    pub fn poll(&mut self) -> Option<Result<()>> {
         if self.queued.is_used
             && matches!(self.state, State::Ready)
-            && let Err(failure) = self.queued.look()?
+            && let Err(failure) = self.queued.poll()?
         {
             self.state = State::Stopping(failure);
         }
-        if let Some(outcome) = self.flight.as_ref().and_then(Flight::look) {
+        if let Some(outcome) = self.flight.as_ref().and_then(Flight::poll) {
             self.flight = None;
             outcome.unwrap_or_else(|failure| self.stop(failure));
         }
@@ -171,7 +171,7 @@ impl<'a> Runner<'a> {
 
     /// Begins to cancel a run, unless it can end at once or must run to its end.
     pub fn cancel(&mut self) {
-        if self.look().is_none() && self.schedule.can_cancel {
+        if self.poll().is_none() && self.schedule.can_cancel {
             self.stop(error!(Cancelled, "the prepared group was cancelled"));
         }
     }
@@ -188,7 +188,7 @@ impl<'a> Runner<'a> {
 impl ThreadWork for RefCell<Runner<'_>> {
     fn advance(&self) -> Pace {
         match self.try_borrow_mut() {
-            Ok(ref mut runner) if runner.is_running() => runner.look().map_or(Pace::Idle, |_| Pace::Moved),
+            Ok(ref mut runner) if runner.is_running() => runner.poll().map_or(Pace::Idle, |_| Pace::Moved),
             _ => Pace::Idle,
         }
     }

@@ -15,7 +15,7 @@ use super::step::{Phase, Prepared, Setting, Step, timed};
 use super::tree::{Node, Value};
 use crate::array::OwnedTile;
 use crate::collective::{
-    AllToAllvSetup, Delivery, Destinations, Parts, RoutedBytes, Side, deliver, route_rows,
+    AllToAllvSetup, Destinations, Parts, ReceivedBytes, RoutedBytes, Side, deliver, route_rows,
 };
 use crate::comm::Comm;
 use crate::element::{ElementType, ScalarType};
@@ -401,7 +401,7 @@ impl Prepared for CheckedAllToAllv {
             }
             Rule::Counts => {
                 let sent = Parts::counts(own).of_rows();
-                let Delivery { data, from, plan } =
+                let ReceivedBytes { data, from, plan } =
                     progress::block_on(deliver(comm, key, plan, Ok(Side::of::<u8>(send.region, &sent))))?;
                 Ok((data, [sent, from], plan))
             }

@@ -16,7 +16,8 @@ use crate::job::report::StepReport;
 use crate::job::step::{Phase, Prepared, Setting, timed};
 use crate::layout::{Cube, GlobalRange, Layout, MatrixAxis, Mnk, Role, Side, Triangle};
 use crate::linalg::{
-    Call, Check, CostModel, GemmSchedule, Matrix, PerMatrix, PerOperand, Problem, Product, Schedule, Transfer,
+    Aliasing, Call, Check, CostModel, GemmSchedule, Matrix, PerMatrix, PerOperand, Problem, Product,
+    Schedule, Transfer,
 };
 
 /// A `gemm` step with its sources found, before a schedule is chosen.
@@ -98,14 +99,19 @@ impl Request {
             b: operand(Role::B),
             c: Matrix { layout: self.layout.clone(), on_host: on_host.result, is_new: true },
         };
-        let is_transpose = (ops.a == Op::N) != (ops.b == Op::N);
-        let b_is_a = (self.arrays.b.is_none() && matrices.a.is_new).then_some(is_transpose);
+        let aliasing = if self.arrays.b.is_some() || !matrices.a.is_new {
+            Aliasing::Distinct
+        } else if (ops.a == Op::N) == (ops.b == Op::N) {
+            Aliasing::Same
+        } else {
+            Aliasing::Transposed
+        };
         Problem {
             scalar,
             operand: element,
             sizes: self.sizes,
             matrices,
-            b_is_a,
+            aliasing,
             triangle: self.product.triangle,
             reads_c: self.product.reads_c(),
             is_pageable: PerMatrix::default(),

@@ -10,7 +10,7 @@ use crate::element::{ElementType, Op};
 use crate::error::Result;
 use crate::layout::MatrixAxis::{Cols, Rows};
 use crate::layout::{LocalRange, Side};
-use crate::linalg::channel::completion;
+use crate::linalg::channel::event_done;
 use crate::linalg::lines::{BAND, KernelLines, Lines, Piece, after_lines, function};
 use crate::memory::Space;
 use crate::progress;
@@ -117,7 +117,7 @@ pub(super) fn apply(
                 queue.built_in(Apply { parameter, element })?;
                 queue.built_in(AddSegments { parameter, element })?;
             }
-            progress::block_on(completion(&queue.record()?))?;
+            progress::block_on(event_done(&queue.record()?))?;
             // SAFETY: the kernels have run.
             for (row, sums) in tile
                 .global(row_axis, LocalRange::new(rows))

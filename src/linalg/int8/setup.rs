@@ -6,7 +6,7 @@ use super::packing::{Packing, TILE};
 use super::summary::Summary;
 use crate::layout::{Mnk, Side};
 use crate::linalg::roles::PerOperand;
-use crate::linalg::workspace::{padded, product, sum};
+use crate::linalg::workspace::{padded, saturating_product, sum};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Setup {
@@ -36,7 +36,7 @@ pub(in crate::linalg) struct EngineBytes {
 impl EngineBytes {
     /// The part that shrinks with the width of a panel.
     pub fn for_panels(&self) -> usize {
-        sum([self.residues.a, product([self.residues.b, self.kept_panels]), self.sums])
+        sum([self.residues.a, saturating_product([self.residues.b, self.kept_panels]), self.sums])
     }
 
     pub fn total(&self) -> usize {
@@ -75,16 +75,27 @@ impl Setup {
         let (family, planes, packing) = (encoding.family, encoding.planes(), self.packing(panel));
         let rows = PerOperand { a: packing.rows(self.strip_rows(panel)), b: packing.rows(panel.n) };
         let residues = |side: Side| {
-            padded(product([encoding.digits[side].count, planes, rows[side], packing.width(panel.k, family)]))
+            padded(saturating_product([
+                encoding.digits[side].count,
+                planes,
+                rows[side],
+                packing.width(panel.k, family),
+            ]))
         };
         EngineBytes {
             residues: PerOperand::from_fn(residues),
             kept_panels: if has_tail { 2 } else { 1 },
-            sums: padded(product([planes, rows.a, rows.b, packing.sum_bytes(family)])),
-            shifts: PerOperand::from_fn(|side| padded(product([panel.outer(side), size_of::<i32>()]))),
-            exact: if keeps_sums { padded(product([panel.m, panel.n, encoding.wide_bytes()])) } else { 0 },
+            sums: padded(saturating_product([planes, rows.a, rows.b, packing.sum_bytes(family)])),
+            shifts: PerOperand::from_fn(|side| {
+                padded(saturating_product([panel.outer(side), size_of::<i32>()]))
+            }),
+            exact: if keeps_sums {
+                padded(saturating_product([panel.m, panel.n, encoding.wide_bytes()]))
+            } else {
+                0
+            },
             summaries: if self.is_per_panel {
-                padded(product([panel.m.max(panel.n), size_of::<Summary>()]))
+                padded(saturating_product([panel.m.max(panel.n), size_of::<Summary>()]))
             } else {
                 0
             },

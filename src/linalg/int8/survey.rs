@@ -8,10 +8,10 @@ use crate::comm::Comm;
 use crate::device::{Allocation, Device, Queue};
 use crate::error::Result;
 use crate::layout::Side;
-use crate::linalg::channel::completion;
+use crate::linalg::channel::event_done;
 use crate::linalg::lines::Lines;
 use crate::linalg::roles::PerOperand;
-use crate::linalg::workspace::product;
+use crate::linalg::workspace::saturating_product;
 use crate::memory::{Copies, Region, Space};
 use crate::progress;
 
@@ -20,7 +20,7 @@ const SIZE: usize = size_of::<Summary>();
 /// The host memory that a survey and its scaling take on a rank that has this many lines in all.
 pub(in crate::linalg) fn survey_memory(lines: usize) -> usize {
     // The summaries, those that peers send, the guard's notes, and the shifts.
-    product([lines, 2 * SIZE + 32 + size_of::<i32>()])
+    saturating_product([lines, 2 * SIZE + 32 + size_of::<i32>()])
 }
 
 /// A summary for each of some lines, in pinned memory.
@@ -28,7 +28,7 @@ pub(super) struct Summaries(Allocation);
 
 impl Summaries {
     pub fn new(device: &Device, lines: usize) -> Result<Self> {
-        Allocation::new(device, Space::Host, product([lines, SIZE])).map(Self)
+        Allocation::new(device, Space::Host, saturating_product([lines, SIZE])).map(Self)
     }
 
     /// # Safety
@@ -145,7 +145,7 @@ impl<'s, 'a> Survey<'s, 'a> {
         }
         [on_device.record()?, on_host.record()?]
             .iter()
-            .try_for_each(|end| progress::block_on(completion(end)))
+            .try_for_each(|end| progress::block_on(event_done(end)))
     }
 
     /// An all_reduce among the holders: each merges a share of the lines, and sends that to the others.

@@ -25,7 +25,7 @@ pub(super) fn link_seconds(
     gemm_seconds: f64,
 ) -> f64 {
     let [m, n, k] = schedule.tile.to_array().map(|len| len as f64);
-    let [down, across] = schedule.blocks().map(|count| count as f64);
+    let [down, across] = schedule.block_counts().map(|count| count as f64);
     let elements = PerMatrix { a: m * k, b: k * n, c: m * n };
     // A streamed A is needed once for each column of blocks, and B once for each row.
     let uses = PerMatrix { a: across, b: down, c: 1.0 };

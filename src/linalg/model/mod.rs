@@ -10,7 +10,7 @@ use super::problem::Problem;
 use super::roles::{PerMatrix, PerOperand};
 use super::schedule::{Placement, Schedule};
 use super::tuning::{Strategy, Transfer, Tuning};
-use super::workspace::{padded, product, sum};
+use super::workspace::{padded, saturating_product, sum};
 use crate::error::{Result, bytes, ensure, error};
 use crate::layout::MatrixAxis::{self, Rows};
 use crate::layout::{Cube, Layout, Mnk, Role, Side, Staircase};
@@ -125,7 +125,7 @@ impl CostModel<'_> {
 
     /// A rank's even share of a matrix.
     fn bytes_per_rank(&self, role: Role) -> usize {
-        product([
+        saturating_product([
             self.problem.sizes.elements_of(role) / self.machine.ranks,
             self.problem.element_bytes()[role],
         ])
@@ -197,9 +197,9 @@ impl CostModel<'_> {
         let ranks = self.machine.ranks;
         if let Strategy::Grid(dims @ [p, q, layers]) = strategy {
             ensure!(
-                product(dims) == ranks,
+                saturating_product(dims) == ranks,
                 "the {p}x{q}x{layers} grid needs {} ranks, and there are {ranks}",
-                product(dims)
+                saturating_product(dims)
             );
         }
         let stationary = match strategy {
@@ -397,7 +397,7 @@ impl CostModel<'_> {
         let Machine { is_cpu, network, .. } = *self.machine;
         let size = schedule.element_bytes.map(|size| size as f64);
         let [m, n, k] = schedule.tile.to_array().map(|len| len as f64);
-        let [down, across] = schedule.blocks().map(|count| count as f64);
+        let [down, across] = schedule.block_counts().map(|count| count as f64);
         // The bytes that pass through the rank: A once for each column of blocks, and B once for each row.
         let sums = m * n * schedule.accumulator_element() as f64;
         let used = PerMatrix { a: m * k * across * size.a, b: k * n * down * size.b, c: sums };
@@ -413,7 +413,7 @@ impl CostModel<'_> {
         for role in Role::ALL {
             let matrix = &schedule.matrices[role];
             if matrix.is_redistributed {
-                let moved = 2.0 * product(matrix.layout.max_tile_shape()) as f64 * size[role];
+                let moved = 2.0 * saturating_product(matrix.layout.max_tile_shape()) as f64 * size[role];
                 redistributed += moved;
                 rounds_of_redistribution += 4.0;
                 // One core sorts and copies it, however fast the network between the GPUs is.

@@ -4,7 +4,7 @@ use super::*;
 use crate::comm::Limits;
 use crate::element::ScalarType;
 use crate::layout::Grid;
-use crate::linalg::problem::Matrix;
+use crate::linalg::problem::{Aliasing, Matrix};
 
 const ROOMY: usize = 64 << 30;
 
@@ -43,7 +43,7 @@ impl Case {
                 on_host: true,
                 is_new: false,
             }),
-            b_is_a: None,
+            aliasing: Aliasing::Distinct,
             triangle: None,
             reads_c: false,
             is_pageable: PerMatrix::from_fn(|_| self.is_pageable),

@@ -11,27 +11,27 @@ use crate::transport::transfer::{Direction, Id};
 /// Whatever keeps the source of a copy alive.
 pub(crate) type Keep = Arc<dyn Send + Sync>;
 
-/// A list that needs no allocation for the usual run, or for a piece of one strided region.
+/// A list that needs no allocation for the usual bundle, or for a piece of one strided region.
 pub(super) type Few<T> = smallvec::SmallVec<[T; 3]>;
 
-/// Matched transfers with one peer that move as one stream of bytes.
-pub(crate) struct Run {
+/// Matched transfers with one peer, coalesced into one stream of bytes.
+pub(crate) struct Bundle {
     pub(crate) direction: Direction,
     pub(crate) peer: usize,
     pub(crate) ids: Few<Id>,
-    /// This rank's memory, in stream order. It stays valid until the run is reported finished.
+    /// This rank's memory, in stream order. It stays valid until the bundle is reported finished.
     pub(crate) parts: Few<Region<'static>>,
-    pub(crate) terms: Terms,
+    pub(crate) args: CarrierArgs,
 }
 
-/// How a run travels, as its two ranks have agreed.
-pub(crate) enum Terms {
+/// How a bundle travels, as its two ranks have agreed.
+pub(crate) enum CarrierArgs {
     /// Copy from `source`, which `keep` keeps alive. `is_lent` says that it is the peer's memory.
-    Pull { source: Region<'static>, keep: Option<Keep>, is_lent: bool },
+    Ipc { source: Region<'static>, keep: Option<Keep>, is_lent: bool },
     /// Messages of `piece` bytes, and a shorter last one.
-    Pieces { piece: usize, tag: i32 },
+    Mpi { piece: usize, tag: i32 },
     /// One NCCL message.
-    Whole,
+    Nccl,
 }
 
 /// What the carriers did in one round of progress.
@@ -46,8 +46,8 @@ pub(crate) struct Report {
 
 /// A way to move matched transfers.
 pub(crate) trait Carrier: Send {
-    /// Takes on a run. Nothing need happen before the next `advance`, so runs can share a launch.
-    fn start(&mut self, run: Run);
+    /// Takes on a bundle. Nothing need happen before the next `advance`, so bundles can share a launch.
+    fn start(&mut self, bundle: Bundle);
 
     /// Does what can be done without waiting.
     fn advance(&mut self, report: &mut Report) -> Result<()>;

@@ -1,6 +1,6 @@
 //! The order in which the ways to move a transfer are tried, for matched and for prepared transfers alike.
 
-use super::ipc::Shared;
+use super::ipc::ExportedRegion;
 use crate::transport::route::Route;
 
 /// Transfers below this size cost more as messages of their own than packed with others.
@@ -10,10 +10,10 @@ pub(crate) const FUSED_BYTES: usize = 32 << 10;
 pub(crate) enum Path {
     /// One copy within this rank.
     Local,
-    /// The sender copies the data to where the receiver will look for it.
+    /// The sender copies the data: inline after its offer, or for a prepared transfer into the receiver's inbox.
     Eager,
     /// One copy out of the sender's memory, which the receiver maps.
-    Mapped(Shared),
+    Mapped(ExportedRegion),
     /// One copy out of the sender's private memory, by cross-memory attach.
     CrossMemory,
     Nccl,
@@ -21,7 +21,7 @@ pub(crate) enum Path {
 }
 
 /// What is known of a transfer. A matched one is judged by its sender alone, and a prepared one by both its ends.
-pub(crate) struct Facts {
+pub(crate) struct PathInputs {
     /// The route of device memory between the two ranks.
     pub route: Route,
     /// Whether it is host memory, and small enough that copying it twice beats waiting for the other rank.
@@ -32,9 +32,9 @@ pub(crate) struct Facts {
     pub suits_nccl: bool,
 }
 
-impl Facts {
+impl PathInputs {
     /// `lend` makes the sender's memory available for mapping, if it can. It is called only if nothing better applies.
-    pub fn choose(&self, lend: impl FnOnce() -> Option<Shared>) -> Path {
+    pub fn choose(&self, lend: impl FnOnce() -> Option<ExportedRegion>) -> Path {
         if self.route == Route::Local {
             Path::Local
         } else if self.is_eager {

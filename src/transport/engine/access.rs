@@ -7,11 +7,16 @@ use super::message::{Access, ControlMessage};
 use crate::device::Allocation;
 use crate::error::Result;
 use crate::memory::Region;
-use crate::transport::carriers::{Keep, Shared};
+use crate::transport::carriers::{ExportedRegion, Keep};
 
 impl Engine {
     /// Lets `peer` reach `memory` as `window`. Returns how it can map it, if it can.
-    pub fn expose(&self, peer: usize, window: u64, memory: &Arc<Allocation>) -> Result<Option<Shared>> {
+    pub fn expose(
+        &self,
+        peer: usize,
+        window: u64,
+        memory: &Arc<Allocation>,
+    ) -> Result<Option<ExportedRegion>> {
         let mut state = self.usable_state()?;
         state.windows.exposed.insert((peer, window), memory.clone());
         let is_near = self.setup().can_map(peer, memory.region().on_device());
@@ -23,7 +28,7 @@ impl Engine {
         &self,
         peer: usize,
         window: u64,
-        shared: Option<&Shared>,
+        shared: Option<&ExportedRegion>,
     ) -> Result<Option<(Region<'static>, Keep)>> {
         let mut state = self.usable_state()?;
         if peer != self.setup().rank {
@@ -35,12 +40,12 @@ impl Engine {
     }
 
     /// Describes `region` for `peer`, if that rank of this node can map it.
-    pub fn lend(&self, peer: usize, region: Region<'_>) -> Option<Shared> {
+    pub fn lend(&self, peer: usize, region: Region<'_>) -> Option<ExportedRegion> {
         self.state().ipc.lend(peer, region)
     }
 
     /// Maps what `peer` has lent, unless the driver refuses. The second result keeps it valid.
-    pub fn borrow(&self, peer: usize, shared: &Shared) -> Result<Option<(Region<'static>, Keep)>> {
+    pub fn borrow(&self, peer: usize, shared: &ExportedRegion) -> Result<Option<(Region<'static>, Keep)>> {
         self.usable_state()?.ipc.borrow(peer, shared)
     }
 
@@ -51,6 +56,6 @@ impl Engine {
 
     /// Tells `peer` that this rank is done with `window`.
     pub fn let_go(&self, peer: usize, window: u64) {
-        self.state().control.push(peer, ControlMessage::LetGo(window));
+        self.state().control.push(peer, ControlMessage::ReleaseWindow { window });
     }
 }

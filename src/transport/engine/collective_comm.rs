@@ -58,8 +58,8 @@ impl CollectiveComm {
         let shrunk =
             shrunk.map(|(at, &transfer)| Transfer { region: bytes.region().bytes(at..at + 1), ..transfer });
         let group = NcclGroup::new(setup.rank, shrunk.collect());
-        let (wish, call) = (group.wish(), group.call(Some(self.context)));
-        let add = |nccl: &mut Nccl| nccl.add_collective(key, self.members.clone(), wish, call);
+        let (own_vote, call) = (group.own_vote(), group.call(Some(self.context)));
+        let add = |nccl: &mut Nccl| nccl.add_collective(key, self.members.clone(), own_vote, call);
         Round::post(&self.engine, key, Some(group), add)?.end().await
     }
 }

@@ -110,7 +110,7 @@ impl Control {
             ControlMessage::Offer(..)
                 | ControlMessage::Revoke(..)
                 | ControlMessage::Loan(_)
-                | ControlMessage::LetGo(_)
+                | ControlMessage::ReleaseWindow { .. }
                 | ControlMessage::Ping(_)
         );
         postcard::to_io(message, &mut buffer.bytes).expect("a message serialises into memory")

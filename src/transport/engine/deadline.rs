@@ -63,7 +63,7 @@ pub(crate) struct Deadline {
 
 impl Deadline {
     /// Notes that nothing has happened. Returns an error once it is time to give up.
-    pub fn look(&mut self, state: &mut State, awaited: impl Fn(&State) -> Vec<Awaited>) -> Option<Error> {
+    pub fn check(&mut self, state: &mut State, awaited: impl Fn(&State) -> Vec<Awaited>) -> Option<Error> {
         let (now, timeout) = (Instant::now(), state.setup.timeout);
         self.waited +=
             self.last_look.replace(now).map_or(Duration::ZERO, |last| (now - last).min(LONGEST_LOOK));

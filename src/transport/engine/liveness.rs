@@ -53,7 +53,7 @@ impl Liveness {
     pub fn on_ping(&mut self, control: &mut Control, setup: &Setup, peer: usize, ping: u64) {
         self.askers.insert(peer);
         let is_busy = peer != setup.rank && progress::has_worked_within(setup.timeout / 4);
-        control.push(peer, ControlMessage::Here(ping, is_busy));
+        control.push(peer, ControlMessage::Pong { number: ping, is_busy });
         if self.closing {
             self.tell_closed(control, peer);
         }

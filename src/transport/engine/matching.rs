@@ -5,47 +5,47 @@ use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use super::control::Control;
-use super::message::{ControlMessage, Inline, Offer, Source, Wire};
+use super::message::{ControlMessage, Inline, Network, Offer, Source};
 use super::setup::Setup;
-use super::tables::{Entry, MatchState, Tables};
+use super::tables::{Entry, Match, MatchState, RemoteSend, Tables};
 use crate::error::{Error, Result, error};
 use crate::memory::{Region, fill_from};
 use crate::progress::Pace;
 use crate::transport::carriers::{
-    Carrier, FUSED_BYTES, Facts, Ipc, MpiCarrier, Nccl, Path, Report, Run, Terms,
+    Bundle, Carrier, CarrierArgs, FUSED_BYTES, Ipc, MpiCarrier, Nccl, Path, PathInputs, Report,
 };
 use crate::transport::transfer::{Direction, Id, Key, Length, Transfer};
 
-/// Sends to one peer travel inside their offers if together they are no larger than this.
+/// Sends to one peer are sent inline with their offers if together they are no larger than this.
 const INLINE_BYTES: usize = 3072;
-/// A send up to this size always does, since its data is no longer than the description of mapped memory.
+/// A send up to this size always is, since its data is no longer than the description of mapped memory.
 const TINY_BYTES: usize = 128;
 
-/// Receives from one peer that will travel as one [`Run`], because their memory touches or they are small.
+/// Receives from one peer whose memory touches on both ranks. A [`Bundle`] is one large stretch, or all the small ones.
 #[derive(Default)]
-struct Chain {
+struct Stretch {
     ids: Vec<Id>,
     parts: Vec<Region<'static>>,
     len: usize,
 }
 
-impl Chain {
-    /// Adds the receive of `offer` into `region` to the last of the `chains` if it continues that, or else to a new one.
-    fn add(chains: &mut Vec<Self>, offer: &Offer, region: Region<'static>) {
+impl Stretch {
+    /// Adds the receive of `offer` into `region` to the last of the `stretches` if it continues that, or else to a new one.
+    fn add(stretches: &mut Vec<Self>, offer: &Offer, region: Region<'static>) {
         let adjoins = matches!(offer.source, Source::Network { adjoins: true, .. });
-        if !chains.last().is_some_and(|chain| adjoins && chain.parts[0].joined(region).is_some()) {
-            chains.push(Self::default());
+        if !stretches.last().is_some_and(|stretch| adjoins && stretch.parts[0].joined(region).is_some()) {
+            stretches.push(Self::default());
         }
-        let chain = chains.last_mut().expect("there is a chain to continue");
-        chain.ids.push(offer.id);
-        chain.len += region.len();
-        Region::append(&mut chain.parts, region);
+        let stretch = stretches.last_mut().expect("there is a stretch to continue");
+        stretch.ids.push(offer.id);
+        stretch.len += region.len();
+        Region::append(&mut stretch.parts, region);
     }
 }
 
-/// Only receives that agree in both of these can share a run.
+/// Only receives that agree in both of these can share a bundle.
 #[derive(PartialEq, Eq, Hash)]
-struct ChainKey {
+struct BundleKey {
     peer: usize,
     nccl: bool,
 }
@@ -53,7 +53,7 @@ struct ChainKey {
 /// What one batch sends to one peer.
 #[derive(Default)]
 struct SendsToPeer {
-    /// The total of the sends that could each travel inside an offer.
+    /// The total of the sends that could each be sent inline.
     small_bytes: usize,
     /// The memory of the send that was offered last.
     latest: Option<Region<'static>>,
@@ -87,18 +87,18 @@ impl Matcher<'_> {
     }
 
     /// Posts transfers that go straight to MPI, under tags that both sides have agreed on. Neighbours in the list that
-    /// have the same peer and direction become one run.
+    /// have the same peer and direction become one bundle.
     pub fn post_matched(&mut self, transfers: &[Transfer<'static>], tags: &[i32]) -> Id {
         let (batch, piece) = (self.enter(transfers, MatchState::Matched), self.setup.staged_piece_bytes());
         let mut first = 0;
         for fused in transfers.chunk_by(|one, next| (one.direction, one.peer) == (next.direction, next.peer))
         {
-            self.mpi.start(Run {
+            self.mpi.start(Bundle {
                 direction: fused[0].direction,
                 peer: fused[0].peer,
                 ids: (batch + first as Id..).take(fused.len()).collect(),
                 parts: fused.iter().map(|transfer| transfer.region).collect(),
-                terms: Terms::Pieces { piece, tag: tags[first] },
+                args: CarrierArgs::Mpi { piece, tag: tags[first] },
             });
             first += fused.len();
         }
@@ -114,11 +114,11 @@ impl Matcher<'_> {
             peers.entry(send.peer).or_default().small_bytes += send.region.len();
         }
         for (id, send) in sends() {
-            let sends = peers.entry(send.peer).or_default();
-            let previous = sends.latest.replace(send.region);
+            let to_peer = peers.entry(send.peer).or_default();
+            let previous = to_peer.latest.replace(send.region);
             let adjoins = previous.is_some_and(|previous| previous.joined(send.region).is_some());
             let len = send.region.len();
-            let is_small = len <= TINY_BYTES || len.max(sends.small_bytes) <= INLINE_BYTES;
+            let is_small = len <= TINY_BYTES || len.max(to_peer.small_bytes) <= INLINE_BYTES;
             let source = self.source(id, send, is_small, adjoins);
             let is_inline = matches!(source, Source::Inline(_));
             let offer = ControlMessage::Offer(send.key, Offer { id, len, unit: send.unit, source });
@@ -138,8 +138,8 @@ impl Matcher<'_> {
             let queue = (receive.peer, receive.key);
             // Offers wait only where no earlier receive does, so this one is next.
             loop {
-                let Some(offer) = self.tables.offered.pop(queue) else {
-                    break self.tables.expected.push(queue, id);
+                let Some(offer) = self.tables.unexpected_offers.pop(queue) else {
+                    break self.tables.posted_receives.push(queue, id);
                 };
                 if self.claim(receive.peer, &offer)? {
                     break self.pair(id, offer);
@@ -152,7 +152,7 @@ impl Matcher<'_> {
     /// How the receiver can get the data of a send. `adjoins` says that it begins where the previous one ends.
     fn source(&mut self, id: Id, send: &Transfer<'static>, is_small: bool, adjoins: bool) -> Source {
         let Transfer { peer, region, via, .. } = *send;
-        let facts = Facts {
+        let inputs = PathInputs {
             route: via.unwrap_or(self.setup.routes[peer]),
             is_eager: region.is_empty() || is_small && !region.on_device(),
             // Cross-memory attach needs the address of the data, which an offer does not carry.
@@ -164,12 +164,12 @@ impl Matcher<'_> {
             let shared = if may_map { self.ipc.lend_send(id, peer, region) } else { None };
             shared.filter(|_| self.ipc.open_claim(id))
         };
-        match facts.choose(lend) {
-            Path::Local => Source::Own,
+        match inputs.choose(lend) {
+            Path::Local => Source::Local,
             Path::Eager => Source::Inline(None),
             Path::Mapped(shared) => {
                 self.tables.set_state(id, MatchState::Claimable);
-                Source::Shared(shared.into())
+                Source::Mapped(shared.into())
             }
             Path::Nccl => Source::Network { nccl: true, adjoins },
             Path::CrossMemory | Path::Mpi => Source::Network { nccl: false, adjoins },
@@ -178,10 +178,10 @@ impl Matcher<'_> {
 
     /// Pairs an offer with the oldest receive for its peer and key, or keeps it until there is one.
     pub fn on_offer(&mut self, peer: usize, key: Key, offer: Offer) -> Result<()> {
-        if self.tables.expected.front((peer, key)).is_none() {
-            self.tables.offered.push((peer, key), offer);
+        if self.tables.posted_receives.front((peer, key)).is_none() {
+            self.tables.unexpected_offers.push((peer, key), offer);
         } else if self.claim(peer, &offer)?
-            && let Some(id) = self.tables.expected.pop((peer, key))
+            && let Some(id) = self.tables.posted_receives.pop((peer, key))
         {
             self.pair(id, offer);
         }
@@ -192,17 +192,16 @@ impl Matcher<'_> {
     #[inline]
     fn claim(&mut self, peer: usize, offer: &Offer) -> Result<bool> {
         match offer.source {
-            Source::Own => Ok(self.tables.set_state(offer.id, MatchState::Matched).is_some()),
-            Source::Shared(_) => self.ipc.claim(peer, offer.id),
+            Source::Local => Ok(self.tables.set_state(offer.id, MatchState::Matched).is_some()),
+            Source::Mapped(_) => self.ipc.claim(peer, offer.id),
             Source::Inline(_) | Source::Network { .. } => Ok(true),
         }
     }
 
-    /// Matches the receive `id` with a claimed offer, unless their sizes do not fit. If the data came with the offer and
+    /// Matches the receive `id` with a claimed offer, unless their sizes do not fit. If the data was sent inline and
     /// is for host memory, that ends the receive.
     fn pair(&mut self, id: Id, offer: Offer) {
-        let Entry { transfer: receive, state } =
-            self.tables.entry_mut(id).expect("an expected receive is open");
+        let Entry { transfer: receive, state } = self.tables.entry_mut(id).expect("a posted receive is open");
         let (peer, expected) = (receive.peer, Length { bytes: receive.region.len(), unit: receive.unit });
         let sent = Length { bytes: offer.len, unit: offer.unit };
         *state = MatchState::Matched;
@@ -222,66 +221,67 @@ impl Matcher<'_> {
                 self.control.push_done(peer, offer.id);
                 self.finish(id, Ok(()));
             }
-            _ => self.tables.matches.push((id, offer)),
+            _ => self.tables.matches.push(Match { receive: id, offer }),
         }
     }
 
-    /// Starts the copy of each new match that this rank can read. Fuses the others into runs, and accepts them.
+    /// Starts the copy of each new match that this rank can read. Fuses the others into bundles, and accepts them.
     pub fn dispatch(&mut self) -> Result<()> {
         if self.tables.matches.is_empty() {
             return Ok(());
         }
-        let mut chains = FxHashMap::<ChainKey, Vec<Chain>>::default();
-        for (id, offer) in std::mem::take(&mut self.tables.matches) {
+        let mut stretches = FxHashMap::<BundleKey, Vec<Stretch>>::default();
+        for Match { receive: id, offer } in std::mem::take(&mut self.tables.matches) {
             let Transfer { peer, region, .. } = *self.tables.transfer(id);
-            let is_lent = matches!(offer.source, Source::Shared(_));
+            let is_lent = matches!(offer.source, Source::Mapped(_));
             let readable = match &offer.source {
-                Source::Own => Some((self.tables.transfer(offer.id).region, None)),
-                Source::Shared(shared) => {
+                Source::Local => Some((self.tables.transfer(offer.id).region, None)),
+                Source::Mapped(shared) => {
                     self.ipc.borrow(peer, shared)?.map(|(source, keep)| (source, Some(keep)))
                 }
                 Source::Inline(data) => {
                     let Inline { arrived, start } =
                         data.as_ref().expect("an offer that has arrived has its data");
-                    // SAFETY: the run keeps the bytes for as long as it uses the region.
+                    // SAFETY: the bundle keeps the bytes for as long as it uses the region.
                     let source = unsafe { Region::of(&arrived[*start..][..offer.len]).unbound() };
                     Some((source, Some(arrived.clone() as _)))
                 }
                 Source::Network { .. } => None,
             };
             let Some((source, keep)) = readable else {
-                self.tables.accepted.insert((peer, offer.id), id);
+                self.tables.accepted.insert(RemoteSend { peer, id: offer.id }, id);
                 let nccl = matches!(offer.source, Source::Network { nccl: true, .. }) && region.on_device();
-                Chain::add(chains.entry(ChainKey { peer, nccl }).or_default(), &offer, region);
+                Stretch::add(stretches.entry(BundleKey { peer, nccl }).or_default(), &offer, region);
                 continue;
             };
             self.tables.set_state(id, MatchState::Pulling(offer.id));
-            let terms = Terms::Pull { source, keep, is_lent };
-            self.ipc.start(Run {
+            let args = CarrierArgs::Ipc { source, keep, is_lent };
+            self.ipc.start(Bundle {
                 direction: Direction::Receive,
                 peer,
                 ids: smallvec![id],
                 parts: smallvec![region],
-                terms,
+                args,
             });
         }
-        for (ChainKey { peer, nccl }, chains) in chains {
+        for (BundleKey { peer, nccl }, stretches) in stretches {
             let (small, large): (Vec<_>, Vec<_>) =
-                chains.into_iter().partition(|chain| chain.len < FUSED_BYTES);
-            let fused = small.into_iter().reduce(|mut all, chain| {
-                all.ids.extend(chain.ids);
-                all.parts.extend(chain.parts);
+                stretches.into_iter().partition(|stretch| stretch.len < FUSED_BYTES);
+            let fused = small.into_iter().reduce(|mut all, stretch| {
+                all.ids.extend(stretch.ids);
+                all.parts.extend(stretch.parts);
                 all
             });
-            for Chain { ids, parts, .. } in fused.into_iter().chain(large) {
-                let wire = if nccl { Wire::Nccl } else { Wire::Mpi { piece: self.piece_for(&parts) } };
-                self.control.push(peer, ControlMessage::Accept { ids, wire });
+            for Stretch { ids, parts, .. } in fused.into_iter().chain(large) {
+                let network =
+                    if nccl { Network::Nccl } else { Network::Mpi { piece: self.piece_for(&parts) } };
+                self.control.push(peer, ControlMessage::Accept { ids, network });
             }
         }
         Ok(())
     }
 
-    /// The bytes in each MPI message of a run. Memory that MPI takes as it lies needs no small pieces.
+    /// The bytes in each MPI message of a bundle. Memory that MPI takes as it lies needs no small pieces.
     fn piece_for(&self, parts: &[Region<'_>]) -> usize {
         if matches!(parts, [only] if self.mpi.takes(only)) {
             self.setup.message_bytes
@@ -291,7 +291,7 @@ impl Matcher<'_> {
     }
 
     /// On the sender: starts the accepted sends that have not been withdrawn, and tells the receiver which they are.
-    pub fn on_accept(&mut self, peer: usize, mut ids: Vec<Id>, proposal: Wire) {
+    pub fn on_accept(&mut self, peer: usize, mut ids: Vec<Id>, proposal: Network) {
         let mut parts = Vec::new();
         ids.retain(|&id| {
             self.tables
@@ -299,44 +299,44 @@ impl Matcher<'_> {
                 .map(|send| Region::append(&mut parts, send.region))
                 .is_some()
         });
-        let wire = match proposal {
-            Wire::Nccl => Wire::Nccl,
-            Wire::Mpi { piece } => Wire::Mpi { piece: piece.min(self.piece_for(&parts)) },
+        let network = match proposal {
+            Network::Nccl => Network::Nccl,
+            Network::Mpi { piece } => Network::Mpi { piece: piece.min(self.piece_for(&parts)) },
         };
-        self.control.push(peer, ControlMessage::Start { ids: ids.clone(), wire });
-        self.carry(Direction::Send, peer, ids, parts, wire);
+        self.control.push(peer, ControlMessage::Start { ids: ids.clone(), network });
+        self.carry(Direction::Send, peer, ids, parts, network);
     }
 
     /// On the receiver: starts the receives of the sends that the peer has started.
-    pub fn on_start(&mut self, peer: usize, sends: &[Id], wire: Wire) {
+    pub fn on_start(&mut self, peer: usize, sends: &[Id], network: Network) {
         let ids: Vec<_> =
-            sends.iter().filter_map(|&send| self.tables.accepted.remove(&(peer, send))).collect();
+            sends.iter().filter_map(|&id| self.tables.accepted.remove(&RemoteSend { peer, id })).collect();
         let mut parts = Vec::new();
         for &id in &ids {
             Region::append(&mut parts, self.tables.transfer(id).region);
         }
-        self.carry(Direction::Receive, peer, ids, parts, wire);
+        self.carry(Direction::Receive, peer, ids, parts, network);
     }
 
-    /// Hands a run to the MPI or the NCCL carrier.
+    /// Hands a bundle to the MPI or the NCCL carrier.
     fn carry(
         &mut self,
         direction: Direction,
         peer: usize,
         ids: Vec<Id>,
         parts: Vec<Region<'static>>,
-        wire: Wire,
+        network: Network,
     ) {
         if ids.is_empty() {
             return;
         }
-        let run = |terms| Run { direction, peer, ids: ids.into(), parts: parts.into(), terms };
-        match (wire, &mut self.nccl) {
-            (Wire::Mpi { piece }, _) => {
-                self.mpi.start(run(Terms::Pieces { piece, tag: MpiCarrier::MATCHED }))
+        let bundle = |args| Bundle { direction, peer, ids: ids.into(), parts: parts.into(), args };
+        match (network, &mut self.nccl) {
+            (Network::Mpi { piece }, _) => {
+                self.mpi.start(bundle(CarrierArgs::Mpi { piece, tag: MpiCarrier::MATCHED }))
             }
-            (Wire::Nccl, Some(nccl)) => nccl.start(run(Terms::Whole)),
-            (Wire::Nccl, None) => unreachable!("NCCL is accepted only where it was offered"),
+            (Network::Nccl, Some(nccl)) => nccl.start(bundle(CarrierArgs::Nccl)),
+            (Network::Nccl, None) => unreachable!("NCCL is accepted only where it was offered"),
         }
     }
 
@@ -350,7 +350,9 @@ impl Matcher<'_> {
         if state == MatchState::Unmatched || state == MatchState::Claimable && self.ipc.close_claim(id) {
             match direction {
                 Direction::Send => self.control.push(peer, ControlMessage::Revoke(key, id)),
-                Direction::Receive => drop(self.tables.expected.take((peer, key), |&other| other == id)),
+                Direction::Receive => {
+                    self.tables.posted_receives.take((peer, key), |&other| other == id);
+                }
             }
             self.finish(id, Err(reason.clone()));
         }
@@ -358,18 +360,19 @@ impl Matcher<'_> {
 
     /// On the receiver: forgets a withdrawn offer, or fails the receive that has just been matched with it.
     pub fn on_revoke(&mut self, peer: usize, key: Key, send: Id) {
-        if self.tables.offered.take((peer, key), |offer| offer.id == send).is_some() {
+        if self.tables.unexpected_offers.take((peer, key), |offer| offer.id == send).is_some() {
             return;
         }
-        // The offer was matched before the revocation came. If its data came with it, the receive still succeeds.
-        let is_it = |(id, offer): &(Id, Offer)| {
+        // The offer was matched before the revocation came. If its data was sent inline, the receive still succeeds.
+        let is_it = |Match { receive, offer }: &Match| {
             offer.id == send
                 && matches!(offer.source, Source::Network { .. })
-                && self.tables.transfer(*id).peer == peer
+                && self.tables.transfer(*receive).peer == peer
         };
         let undispatched =
-            self.tables.matches.iter().position(is_it).map(|index| self.tables.matches.remove(index).0);
-        if let Some(id) = undispatched.or_else(|| self.tables.accepted.remove(&(peer, send))) {
+            self.tables.matches.iter().position(is_it).map(|index| self.tables.matches.remove(index).receive);
+        if let Some(id) = undispatched.or_else(|| self.tables.accepted.remove(&RemoteSend { peer, id: send }))
+        {
             self.finish(
                 id,
                 Err(error!(Cancelled, "rank {peer} withdrew its send ({}) just as it was matched", key.tag)),
@@ -382,7 +385,7 @@ impl Matcher<'_> {
         while let Some(id) = self.report.moving.pop() {
             self.tables.note_step(id);
         }
-        // In order, so that their senders hear of neighbours together.
+        // In the order of their ids, so that consecutive ones share one `Done`.
         self.report.finished.reverse();
         while let Some(id) = self.report.finished.pop() {
             match self.tables.entry(id) {

@@ -2,11 +2,12 @@
 //!
 //! A transfer begins with the sender's `Offer`. The receiver matches it and checks its size. Then:
 //!
-//! - data that came with the offer, or that the receiver can read in place, is copied, and the
+//! - data that was sent inline with the offer, or that the receiver can read in place, is copied, and the
 //!   receiver says `Done`;
 //! - otherwise the receiver says `Accept`, the sender says `Start`, and MPI or NCCL moves the data.
 //!
-//! `Start` lists the transfers that really follow, since a `Revoke` may have crossed the `Accept`.
+//! In the words of MPI libraries this is a rendezvous: `Offer` is the ready-to-send (RTS), `Accept` the clear-to-send (CTS), and
+//! `Done` the FIN. `Start` lists the transfers that really follow, since a `Revoke` may have crossed the `Accept`.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,10 +15,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-use crate::transport::carriers::{Shared, ipc, nccl};
+use crate::transport::carriers::{ExportedRegion, ipc, nccl};
 use crate::transport::route::Route;
 use crate::transport::transfer::{Id, Key};
 
+/// "The sender" and "the receiver" are those of a transfer's data. "This rank" is the one that sends the message.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ControlMessage {
     Offer(Key, Offer),
@@ -25,38 +27,43 @@ pub(crate) enum ControlMessage {
     Revoke(Key, Id),
     /// The offer met its receive, and the two do not fit.
     Refuse(Id, Error),
-    /// The receiver has matched these sends, and is ready for them as one run.
+    /// The receiver has matched these sends, and is ready for them as one bundle.
     Accept {
         ids: Vec<Id>,
-        wire: Wire,
+        network: Network,
     },
     /// The sender has started these of the accepted sends.
     Start {
         ids: Vec<Id>,
-        wire: Wire,
+        network: Network,
     },
     /// Part of the agreement on when to launch an NCCL group.
     Nccl(nccl::NcclMessage),
     /// The receiver has copied the data of these sends.
     Done(Range<Id>),
-    /// Asks for a mapping of the sender's memory to be closed, or says that one has been.
+    /// Asks for a mapping of this rank's memory to be closed, or says that one has been.
     Loan(ipc::LoanMessage),
     /// A small message that needs no receive and gets no answer.
     Note(Key, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Asks for the other half of a put or get.
     Access(Box<Access>),
-    /// The sender has finished with this window.
-    LetGo(u64),
-    /// Asks for `Here` with the same number.
+    /// This rank has finished with the window.
+    ReleaseWindow {
+        window: u64,
+    },
+    /// Asks for `Pong` with the same number.
     Ping(u64),
-    /// Answers a `Ping`, and says whether the sender is computing, reading or writing.
-    Here(u64, bool),
-    /// The sender has dropped its communicators and will post nothing more. It has begun `runs` runs of prepared exchanges with
-    /// the receiver over MPI or NCCL.
+    /// Answers a `Ping`, and says whether this rank is computing, reading or writing.
+    Pong {
+        number: u64,
+        is_busy: bool,
+    },
+    /// This rank has dropped its communicators and will post nothing more. It has begun `runs` runs of prepared exchanges with
+    /// the other over MPI or NCCL.
     Closed {
         runs: u64,
     },
-    /// The sender's engine is poisoned.
+    /// This rank's engine is poisoned.
     Failed(Error),
 }
 
@@ -71,14 +78,15 @@ pub(crate) struct Offer {
     pub source: Source,
 }
 
+/// Where the receiver finds the data of an offer.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Source {
     /// Right after the offer. The receiver's control channel notes where that is.
     Inline(#[serde(skip)] Option<Inline>),
     /// In the receiver's own process.
-    Own,
+    Local,
     /// In memory that the receiver can map.
-    Shared(Box<Shared>),
+    Mapped(Box<ExportedRegion>),
     /// It has to travel by MPI, or by NCCL if `nccl` is set and the receive is in device memory too.
     Network {
         nccl: bool,
@@ -96,7 +104,7 @@ pub(crate) struct Inline {
 
 /// The receiver's proposal in `Accept`, and the sender's decision in `Start`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) enum Wire {
+pub(crate) enum Network {
     Mpi { piece: usize },
     Nccl,
 }

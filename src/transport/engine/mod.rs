@@ -1,9 +1,19 @@
 //! Matches sends with receives, hands them to the carriers, and decides when a wait has lasted too long.
 //!
-//! This file has the handle that the layers above hold, and its two ends: failure and closing.
+//! | File | Its job |
+//! |---|---|
+//! | this one | The handle that the layers above hold, and its two ends: failure and closing |
+//! | `setup`, `state` | What the bootstrap gives it; what it keeps under its lock, and its round of progress |
+//! | `posted` | Posting transfers and notes, and waiting for them |
+//! | `matching`, `tables` | The rendezvous of a send and its receive; the queues in which they wait |
+//! | `message`, `control` | The control messages; the channel that carries them over MPI |
+//! | `deadline`, `liveness` | The timeout; the pings that find whose fault it is |
+//! | `access`, `windows` | Puts and gets: the side that asks, and the side that serves |
+//! | `nccl_round`, `collective_comm` | A collective exchange as one NCCL group; NCCL's communicator for collectives |
+//! | `mpi_collective` | MPI's own collective calls |
+//! | `nonblocking` | The calls for the progress thread |
 
 mod access;
-mod aside;
 mod collective_comm;
 mod control;
 mod deadline;
@@ -12,6 +22,7 @@ mod matching;
 mod message;
 mod mpi_collective;
 mod nccl_round;
+mod nonblocking;
 mod posted;
 mod setup;
 mod state;
@@ -35,6 +46,7 @@ pub(crate) use posted::Posted;
 pub(crate) use setup::Setup;
 pub(crate) use state::Lingering;
 use state::State;
+pub(crate) use tables::Ended;
 use tables::Tables;
 use windows::Windows;
 
@@ -52,7 +64,7 @@ pub(crate) struct Engine {
 
 struct Core {
     state: Mutex<State>,
-    /// The state has it too. A thread that may not act on a failure sets it, and one that may not wait for the lock reads it.
+    /// The first failure, shared with `State`. It can be set and read without the lock.
     first_failure: Arc<OnceLock<Error>>,
     setup: Arc<Setup>,
     library: Arc<Library>,
@@ -156,14 +168,14 @@ impl Engine {
         let mut deadline = ClosingDeadline::new(&self.state());
         progress::wait_for(|| {
             let has_said_all = !owes_notes();
-            let mut look = || {
+            let mut poll = || {
                 let state = &mut *self.usable_state()?;
                 if has_said_all {
                     state.liveness.say_goodbye(&mut state.control);
                 }
                 Ok(if barrier.test()? { Some(true) } else { deadline.has_passed(state).then_some(false) })
             };
-            look().transpose()
+            poll().transpose()
         })
     }
 
@@ -188,7 +200,7 @@ impl Engine {
             if Instant::now() > deadline {
                 return Ok(false);
             }
-            backoff.pause(Pace::Streaming);
+            backoff.pause(Pace::KeepPolling);
         }
         drop(ManuallyDrop::into_inner(words));
         state.ipc.end_loans();

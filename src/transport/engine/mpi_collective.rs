@@ -29,7 +29,7 @@ impl MpiComm {
         // SAFETY: the scratch is kept until the request completes, or else is leaked.
         let mut request = unsafe { self.start_native(native, own, all) }?;
         let has_ended = || {
-            progress::hurry();
+            progress::skip_next_sleep();
             request.test()
         };
         engine.until(has_ended).await.inspect_err(|_| {

@@ -40,8 +40,8 @@ impl<'a> NcclGroup<'a> {
         Call::Exchange { collective, transfers: self.transfers.clone() }
     }
 
-    /// What a rank says of a round in which this is its part.
-    pub(super) fn wish(&self) -> Verdict {
+    /// How a rank votes on a round in which this is its part.
+    pub(super) fn own_vote(&self) -> Verdict {
         if self.transfers.is_empty() { Verdict::Nothing } else { Verdict::Launch }
     }
 }
@@ -90,7 +90,7 @@ impl<'a> Round<'a> {
         progress::until(|| {
             self.outcome().or_else(|| {
                 let mut state = self.engine.state();
-                let gave_up = deadline.look(&mut state, |state| {
+                let gave_up = deadline.check(&mut state, |state| {
                     match state.nccl.as_ref().and_then(|nccl| nccl.awaited_voter(self.key)) {
                         Some(voter) => vec![Awaited::call(voter, format!("join {}", self.key.tag))],
                         None => self.peers().collect(),
@@ -130,11 +130,11 @@ impl Engine {
         let (grouped, matched): (Vec<_>, Vec<_>) =
             transfers.iter().partition(|transfer| suits && is_for_nccl(transfer));
         let group = NcclGroup::new(setup.rank, grouped);
-        let wish = if suits { group.wish() } else { Verdict::Decline };
+        let own_vote = if suits { group.own_vote() } else { Verdict::Decline };
         let by_nccl = async {
-            let add = |nccl: &mut Nccl| nccl.add_collective(key, members, wish, group.call(None));
-            let is_done = Round::post(self, key, Some(group.clone()), add)?.end().await?;
-            if is_done { Ok(()) } else { self.transfer(group.transfers()).await }
+            let add = |nccl: &mut Nccl| nccl.add_collective(key, members, own_vote, group.call(None));
+            let is_carried = Round::post(self, key, Some(group.clone()), add)?.end().await?;
+            if is_carried { Ok(()) } else { self.transfer(group.transfers()).await }
         };
         // A failure of either half is everyone's at once, so that the other need not time out as well.
         let by_matching = async { self.transfer(&matched).await.map_err(|failure| self.fail(failure)) };

@@ -7,6 +7,7 @@ use super::Engine;
 use super::deadline::{Awaited, Deadline};
 use super::message::ControlMessage;
 use super::state::State;
+use super::tables::Ended;
 use super::tables::{Entry, MatchState};
 use crate::error::{Error, Result, error};
 use crate::progress;
@@ -92,7 +93,7 @@ impl Engine {
             if is_untimed() || state.failure.is_some() {
                 return state.failure.clone().map(Err);
             }
-            deadline.look(&mut state, |_| vec![Awaited::call(peer, task())]).map(Err)
+            deadline.check(&mut state, |_| vec![Awaited::call(peer, task())]).map(Err)
         })
         .await
     }
@@ -100,7 +101,7 @@ impl Engine {
     /// For a wait on something that the engine does not carry: fails once it is time to give up.
     pub(crate) fn watch(&self, deadline: &mut Deadline, awaited: impl Fn() -> Vec<Awaited>) -> Result<()> {
         let mut state = self.state();
-        state.failure.clone().or_else(|| deadline.look(&mut state, |_| awaited())).map_or(Ok(()), Err)
+        state.failure.clone().or_else(|| deadline.check(&mut state, |_| awaited())).map_or(Ok(()), Err)
     }
 
     /// Waits until `check` says yes, for no longer than the timeout. A failure poisons the engine.
@@ -122,12 +123,12 @@ impl Posted<'_> {
                 .batch(self.ids.start)
                 .ended
                 .iter()
-                .try_for_each(|(_, outcome)| outcome.clone().map(drop))
+                .try_for_each(|ended| ended.bytes.clone().map(drop))
         })
     }
 
-    /// Appends the position of each transfer that has ended since the last call, and the bytes that it moved or its failure.
-    pub fn take_ended(&mut self, ended: &mut Vec<(usize, Result<usize>)>) {
+    /// Appends the transfers that have ended since the last call.
+    pub fn take_ended(&mut self, ended: &mut Vec<Ended>) {
         ended.append(&mut self.engine.state().tables.batch(self.ids.start).ended);
     }
 
@@ -141,7 +142,7 @@ impl Posted<'_> {
         if std::mem::replace(&mut self.steps_seen, batch.steps) != self.steps_seen {
             self.deadline = Deadline::default();
         }
-        if let Some(gave_up) = self.deadline.look(&mut state, |state| awaited(state, self.ids.clone()))
+        if let Some(gave_up) = self.deadline.check(&mut state, |state| awaited(state, self.ids.clone()))
             && !self.withdraw_for(&mut state, &gave_up)
         {
             // What has been matched and still does not move can be neither finished nor undone.

@@ -13,7 +13,7 @@ use super::tables::Tables;
 use super::windows::Windows;
 use crate::error::{Error, Result, error};
 use crate::progress::Pace;
-use crate::transport::carriers::{Carrier, Ipc, MpiCarrier, Nccl, Report, Run, Terms};
+use crate::transport::carriers::{Bundle, Carrier, CarrierArgs, Ipc, MpiCarrier, Nccl, Report};
 use crate::transport::transfer::{Direction, Id, Transfer};
 
 /// What is left of a prepared group that this rank has ended, until its peers have ended it too.
@@ -105,7 +105,7 @@ impl State {
         if let Some(nccl) = &mut self.nccl {
             nccl.agree(
                 |peer, message| self.control.push(peer, ControlMessage::Nccl(message)),
-                |run| self.mpi.start(Run { terms: Terms::Pieces { piece, tag }, ..run }),
+                |bundle| self.mpi.start(Bundle { args: CarrierArgs::Mpi { piece, tag }, ..bundle }),
             );
         }
     }
@@ -143,8 +143,8 @@ impl State {
                 ControlMessage::Offer(key, offer) => self.matcher().on_offer(peer, key, offer)?,
                 ControlMessage::Revoke(key, id) => self.matcher().on_revoke(peer, key, id),
                 ControlMessage::Refuse(id, error) => self.matcher().finish(id, Err(error)),
-                ControlMessage::Accept { ids, wire } => self.matcher().on_accept(peer, ids, wire),
-                ControlMessage::Start { ids, wire } => self.matcher().on_start(peer, &ids, wire),
+                ControlMessage::Accept { ids, network } => self.matcher().on_accept(peer, ids, network),
+                ControlMessage::Start { ids, network } => self.matcher().on_start(peer, &ids, network),
                 ControlMessage::Nccl(message) => {
                     if let Some(nccl) = &mut self.nccl {
                         nccl.on_message(peer, message);
@@ -154,7 +154,7 @@ impl State {
                 ControlMessage::Loan(message) => self.ipc.on_message(peer, message),
                 ControlMessage::Note(key, bytes) => self.tables.notes.push((peer, key), bytes),
                 ControlMessage::Access(access) => self.windows.on_access(peer, *access)?,
-                ControlMessage::LetGo(window) => {
+                ControlMessage::ReleaseWindow { window } => {
                     for id in self.windows.on_let_go(peer, window) {
                         self.matcher().withdraw(id, &error!(Cancelled, "the access was cancelled"));
                     }
@@ -162,7 +162,7 @@ impl State {
                 ControlMessage::Ping(number) => {
                     self.liveness.on_ping(&mut self.control, &self.setup, peer, number)
                 }
-                ControlMessage::Here(number, is_busy) => self.liveness.on_answer(peer, number, is_busy),
+                ControlMessage::Pong { number, is_busy } => self.liveness.on_answer(peer, number, is_busy),
                 ControlMessage::Closed { runs } => self.liveness.on_closed(peer, runs),
                 ControlMessage::Failed(failure) => return Err(self.stop(failure)),
             }

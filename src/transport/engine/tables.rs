@@ -25,6 +25,28 @@ pub(super) struct Entry {
     pub(super) state: MatchState,
 }
 
+/// A transfer that has ended.
+pub(crate) struct Ended {
+    /// Its place in its batch.
+    pub position: usize,
+    /// The bytes that it has moved, or its failure.
+    pub bytes: Result<usize>,
+}
+
+/// A receive that has met its offer.
+pub(super) struct Match {
+    pub(super) receive: Id,
+    pub(super) offer: Offer,
+}
+
+/// A send of another rank's.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct RemoteSend {
+    pub(super) peer: usize,
+    /// The peer's id for it.
+    pub(super) id: Id,
+}
+
 /// The transfers that were posted together. They have consecutive ids.
 #[derive(Default)]
 pub(crate) struct PostedBatch {
@@ -36,8 +58,8 @@ pub(crate) struct PostedBatch {
     pub open: usize,
     /// Grows whenever one of them makes progress, which restarts the timeout.
     pub steps: u64,
-    /// The position of each that has ended, and the bytes that it moved or its failure, until their poster takes them.
-    pub ended: Vec<(usize, Result<usize>)>,
+    /// Those that have ended, until their poster takes them.
+    pub ended: Vec<Ended>,
 }
 
 #[derive(Default)]
@@ -50,13 +72,13 @@ pub(crate) struct Tables {
     /// [Notes](super::message::ControlMessage::Note) that nobody has asked for yet.
     pub notes: Queues<Vec<u8>>,
     /// The posted-receive queues: receives that have no offer yet.
-    pub(super) expected: Queues<Id>,
+    pub(super) posted_receives: Queues<Id>,
     /// The unexpected-message queues: offers that have no receive yet.
-    pub(super) offered: Queues<Offer>,
-    /// Each receive that has met its offer and has no carrier yet.
-    pub(super) matches: Vec<(Id, Offer)>,
-    /// Receives that wait for `Start`, by the sender and its id.
-    pub(super) accepted: FxHashMap<(usize, Id), Id>,
+    pub(super) unexpected_offers: Queues<Offer>,
+    /// The matches that have no carrier yet.
+    pub(super) matches: Vec<Match>,
+    /// The receives that wait for `Start`, by their sends.
+    pub(super) accepted: FxHashMap<RemoteSend, Id>,
 }
 
 impl Tables {
@@ -109,7 +131,7 @@ impl Tables {
         batch.entries.get((id - batch.first) as usize)?.as_ref()
     }
 
-    /// The same, to change it.
+    /// As [`entry`](Self::entry), to change it.
     #[inline]
     pub(super) fn entry_mut(&mut self, id: Id) -> Option<&mut Entry> {
         let place = self.place_of(id)?;
@@ -148,7 +170,7 @@ impl Tables {
         let entry = batch.entries.get_mut(position)?.take()?;
         batch.open -= 1;
         batch.steps += 1;
-        batch.ended.push((position, outcome.map(|()| entry.transfer.region.len())));
+        batch.ended.push(Ended { position, bytes: outcome.map(|()| entry.transfer.region.len()) });
         Some(entry)
     }
 

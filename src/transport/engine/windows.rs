@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::message::Access;
-use super::tables::Tables;
+use super::tables::{Ended, Tables};
 use crate::device::Allocation;
 use crate::error::{Result, error};
 use crate::memory::Region;
@@ -67,9 +67,9 @@ impl Windows {
     pub(super) fn take_due(&mut self, tables: &mut Tables) -> Vec<Service> {
         self.serving.retain(|first, services| {
             let batch = tables.batch(*first);
-            for (index, outcome) in batch.ended.drain(..) {
-                let Service { transfer, window, memory } = &mut services[index];
-                if transfer.direction == Direction::Receive && outcome.is_ok() {
+            for Ended { position, bytes } in batch.ended.drain(..) {
+                let Service { transfer, window, memory } = &mut services[position];
+                if transfer.direction == Direction::Receive && bytes.is_ok() {
                     let answer =
                         Transfer { direction: Direction::Send, region: Region::of(&[]), ..*transfer };
                     self.due.push(Service { transfer: answer, window: *window, memory: None });

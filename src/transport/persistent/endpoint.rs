@@ -4,7 +4,7 @@ use super::message::Message;
 use super::protocol::Endpoint;
 use crate::device::Allocation;
 use crate::memory::{Copies, Region, Space};
-use crate::transport::carriers::{EAGER_BYTES, Shared};
+use crate::transport::carriers::{EAGER_BYTES, ExportedRegion};
 use crate::transport::engine::Engine;
 use crate::transport::transfer::Direction;
 
@@ -35,13 +35,17 @@ fn is_contiguous(message: &Message<'_>) -> bool {
     matches!(message.parts[..], [only] if only.is_contiguous())
 }
 
-fn lend(engine: &Engine, borrower: usize, message: &Message<'_>) -> Option<Vec<Shared>> {
+fn lend(engine: &Engine, borrower: usize, message: &Message<'_>) -> Option<Vec<ExportedRegion>> {
     let mut state = engine.state();
     message.parts.iter().map(|&part| state.ipc.lend(borrower, part)).collect()
 }
 
 /// Lends a send's memory to its peer, or else a bounce buffer's, if the two ranks can map each other's.
-fn lend_send<'a>(engine: &Engine, send: &mut Message<'a>, bounces: &mut Bounces<'a>) -> Option<Vec<Shared>> {
+fn lend_send<'a>(
+    engine: &Engine,
+    send: &mut Message<'a>,
+    bounces: &mut Bounces<'a>,
+) -> Option<Vec<ExportedRegion>> {
     let (setup, peer) = (engine.setup(), send.peer);
     if peer == setup.rank || !send.parts.iter().all(|part| setup.can_map(peer, part.on_device())) {
         return None;

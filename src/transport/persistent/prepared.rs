@@ -149,7 +149,7 @@ impl<'a> Prepared<'a> {
             *deadline = Deadline::default();
         }
         if self.executor.waits_for_mpi() {
-            progress::hurry();
+            progress::skip_next_sleep();
         }
         verdict
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::message::{Message, PieceId, Runs};
 use crate::error::{Result, error};
 use crate::memory::Region;
-use crate::transport::carriers::{Facts, Keep, Path, Shared};
+use crate::transport::carriers::{ExportedRegion, Keep, Path, PathInputs};
 use crate::transport::engine::{Engine, Setup};
 
 /// Up to this size, two copies through an inbox beat one copy from mapped memory that the sender has to wait for.
@@ -29,7 +29,7 @@ pub(super) struct Endpoint {
     /// Whether MPI can take it as it lies, in one message.
     pub suits_mpi: bool,
     /// Its regions, if other ranks of the node can map them.
-    pub shared: Option<Vec<Shared>>,
+    pub shared: Option<Vec<ExportedRegion>>,
     pub address: usize,
     /// For a receive: the bytes that it has room for in its rank's inbox.
     pub inbox_bytes: usize,
@@ -112,7 +112,7 @@ impl Piece<'_> {
         let Self { source, target, .. } = self;
         let eager_bytes = if source.shared.is_some() { EAGER_BYTES_IF_MAPPED } else { usize::MAX };
         let is_near_host_memory = setup.shares_host_memory[peer] && self.both(|end| end.on_host);
-        let facts = Facts {
+        let inputs = PathInputs {
             route: setup.routes[peer],
             is_eager: is_near_host_memory && source.len <= target.inbox_bytes.min(eager_bytes),
             is_readable: is_near_host_memory
@@ -120,7 +120,7 @@ impl Piece<'_> {
                 && self.both(|end| end.is_contiguous),
             suits_nccl: self.both(|end| end.on_device && end.is_one_region),
         };
-        match facts.choose(|| source.shared.as_ref().map(|regions| regions[0])) {
+        match inputs.choose(|| source.shared.as_ref().map(|regions| regions[0])) {
             Path::Local | Path::Mapped(_) => Protocol::Copy { by: self.id.receiver },
             Path::Eager => Protocol::Eager,
             Path::CrossMemory => Protocol::CrossMemory,

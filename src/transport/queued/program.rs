@@ -231,14 +231,14 @@ impl Program<'_> {
     }
 
     /// Once all runs that the host knows of have ended: their failure, or a number that changes with every run.
-    pub fn look(&self) -> Option<Result<u64>> {
+    pub fn poll(&self) -> Option<Result<u64>> {
         let Some(Lowered { watch, is_used: true, .. }) = &self.lowered else { return Some(Ok(0)) };
-        let look = watch.look(self.engine.may_call_mpi());
-        if look.is_idle {
-            return Some(watch.failure.get().cloned().map_or(Ok(look.moves), Err));
+        let seen = watch.poll(self.engine.may_call_mpi());
+        if seen.is_idle {
+            return Some(watch.failure.get().cloned().map_or(Ok(seen.moves), Err));
         }
-        if look.pace != Pace::Idle {
-            progress::hurry();
+        if seen.pace != Pace::Idle {
+            progress::skip_next_sleep();
         }
         // A device that has failed writes no more flags.
         self.engine.state().ipc.check_device().err().map(|failure| Err(watch.give_up(failure)))
@@ -261,7 +261,7 @@ fn wait_for_nccl(links: &Links, engine: &Engine) -> Result<()> {
 
 impl Drop for Program<'_> {
     fn drop(&mut self) {
-        let outcome = self.look().unwrap_or_else(|| progress::wait_for(|| self.look()));
+        let outcome = self.poll().unwrap_or_else(|| progress::wait_for(|| self.poll()));
         self.lowered.iter().for_each(|lowered| progress_thread::remove(&lowered.watch));
         for Neighbour { flags, slot_there, .. } in &self.links.neighbours {
             flags.word(slot_there + GONE).store(1, Release);

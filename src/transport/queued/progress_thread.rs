@@ -25,8 +25,8 @@ fn serve() {
     let (mut watched, mut backoff) = (WATCHED.lock(), Backoff::default());
     loop {
         ADDED.wait_while(&mut watched, |watched| watched.is_empty());
-        let look = |entry: &Entry| entry.watch.look(entry.may_call_mpi).pace;
-        let pace = watched.iter().map(look).max().unwrap_or(Pace::Idle);
+        let poll = |entry: &Entry| entry.watch.poll(entry.may_call_mpi).pace;
+        let pace = watched.iter().map(poll).max().unwrap_or(Pace::Idle);
         if watched.iter().any(|entry| entry.watch.has_tasks) {
             MutexGuard::unlocked_fair(&mut watched, || backoff.pause(pace));
         } else {

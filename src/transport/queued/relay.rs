@@ -101,7 +101,7 @@ impl Relay {
             }
         }
         if !self.requests.is_empty() {
-            return Ok(if self.requests.len() < before { Pace::Moved } else { Pace::Streaming });
+            return Ok(if self.requests.len() < before { Pace::Moved } else { Pace::KeepPolling });
         }
         self.finish(index)?;
         self.present = None;

@@ -14,7 +14,7 @@ use super::flags::{BLAME, ENDED, Flags, GONE, Hold, IDLE, Neighbour, POSITION};
 use super::lowering::Stop;
 use super::relay::Relay;
 use crate::error::{Error, error};
-use crate::progress::{Pace, StreamInRun};
+use crate::progress::{EnqueuedGroup, Pace};
 use crate::transport::carriers::nccl::Communicator;
 use crate::transport::engine::{ANSWER_TIME, Engine};
 
@@ -49,7 +49,7 @@ pub(super) struct Watch {
     pub failure: OnceLock<Error>,
     /// The runs that have been queued outside a capture.
     pub queued: AtomicU64,
-    in_run: Mutex<Option<StreamInRun>>,
+    in_run: Mutex<Option<EnqueuedGroup>>,
     pub has_tasks: bool,
     pub uses_mpi: bool,
     seen: Mutex<Seen>,
@@ -73,7 +73,7 @@ struct Seen {
 
 /// What a look has found.
 #[derive(Clone, Copy)]
-pub(super) struct Look {
+pub(super) struct Observation {
     pub pace: Pace,
     /// Whether all runs that the host knows of have ended.
     pub is_idle: bool,
@@ -110,12 +110,12 @@ impl Watch {
     pub fn note_in_run(&self, is_in_run: bool) {
         let mut in_run = self.in_run.lock();
         if is_in_run != in_run.is_some() {
-            *in_run = is_in_run.then(StreamInRun::new);
+            *in_run = is_in_run.then(EnqueuedGroup::new);
         }
     }
 
     /// Any thread may call it. One that may not call MPI leaves a relay that needs it to the others.
-    pub fn look(&self, may_call_mpi: bool) -> Look {
+    pub fn poll(&self, may_call_mpi: bool) -> Observation {
         let (seen, flags) = (&mut *self.seen.lock(), &self.links.flags);
         let has_ended = flags.word(ENDED).load(Acquire) >= self.queued.load(Acquire);
         let mut pace = Pace::Idle;
@@ -141,7 +141,7 @@ impl Watch {
             self.judge(seen, is_idle);
         }
         self.note_in_run(!is_idle);
-        Look { pace, is_idle, moves: seen.moves }
+        Observation { pace, is_idle, moves: seen.moves }
     }
 
     /// Gives up if the runs cannot go on.

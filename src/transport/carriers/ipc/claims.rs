@@ -1,4 +1,4 @@
-//! How a receiver gets leave to read a sender's memory, and how it learns that the sender gave up.
+//! The compare-and-swap that decides whether an offer is read or withdrawn, and the flag that says that a sender has given up.
 
 use crate::memory::{Flag, Segment};
 use crate::transport::transfer::Id;
@@ -6,7 +6,7 @@ use crate::transport::transfer::Id;
 /// The offers that a rank can have open to IPC at once. Further ones go by MPI.
 const CLAIMS: usize = 1 << 16;
 /// The word at this offset is 1 for as long as the sender leaves claimed memory alone.
-const STANDING: usize = 0;
+const SENDER_VALID: usize = 0;
 /// The claims start in another cache line, as they are written all the time.
 const FIRST_CLAIM: usize = 128;
 pub(super) const BYTES: usize = FIRST_CLAIM + 8 * CLAIMS;
@@ -20,7 +20,7 @@ pub(super) struct Claims<S>(S);
 
 impl<S: Segment> Claims<S> {
     pub fn of_sender(segment: S) -> Self {
-        segment.flag(STANDING).publish(1);
+        segment.flag(SENDER_VALID).publish(1);
         Self(segment)
     }
 
@@ -28,32 +28,32 @@ impl<S: Segment> Claims<S> {
         Self(segment)
     }
 
-    fn claim(&self, id: Id) -> &S::Flag {
+    fn word_of(&self, id: Id) -> &S::Flag {
         self.0.flag(FIRST_CLAIM + 8 * (id as usize % CLAIMS))
     }
 
     /// Opens an offer to a claim. False if its word is taken.
     pub fn open(&self, id: Id) -> bool {
-        self.claim(id).swap_if(0, id)
+        self.word_of(id).swap_if(0, id)
     }
 
-    /// Closes an offer, to read it or to withdraw it. False if the other side was first.
+    /// Closes an offer: the receiver claims it so, and the sender withdraws it. False if the other side was first.
     pub fn close(&self, id: Id) -> bool {
-        self.claim(id).swap_if(id, 0)
+        self.word_of(id).swap_if(id, 0)
     }
 
     pub fn is_open(&self, id: Id) -> bool {
-        self.claim(id).observe() == id
+        self.word_of(id).observe() == id
     }
 
     /// Says that the sender waits for no receiver any more, and so may change claimed memory.
     pub fn give_up(&self) {
-        self.0.flag(STANDING).revoke(0);
+        self.0.flag(SENDER_VALID).revoke(0);
     }
 
     /// Whether all that the receiver has read so far is what was sent.
-    pub fn stand(&self) -> bool {
-        self.0.flag(STANDING).still_holds(1)
+    pub fn is_sender_valid(&self) -> bool {
+        self.0.flag(SENDER_VALID).still_holds(1)
     }
 }
 
@@ -71,12 +71,13 @@ mod tests {
     #[test]
     fn a_receiver_gets_what_was_sent_or_nothing() {
         check(|| {
-            let (segment, memory) = (ModelSegment::new([STANDING, FIRST_CLAIM + 8]), ModelSegment::new([0]));
+            let (segment, memory) =
+                (ModelSegment::new([SENDER_VALID, FIRST_CLAIM + 8]), ModelSegment::new([0]));
             let (sender, receiver) = (Claims::of_sender(segment.clone()), Claims::of_receiver(segment));
             let lent = memory.clone();
             let receiving = loom::thread::spawn(move || {
                 let value = receiver.close(ID).then(|| lent.flag(0).load(Relaxed));
-                (value.is_some(), value.filter(|_| receiver.stand()))
+                (value.is_some(), value.filter(|_| receiver.is_sender_valid()))
             });
             memory.flag(0).store(SENT, Relaxed);
             assert!(sender.open(ID));

@@ -14,13 +14,13 @@ use crate::memory::{Export, Geometry, Loan, Memory, Place, Region, freed_blocks}
 /// A region as its owner describes it to a peer on the same node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable, Serialize, Deserialize)]
 #[repr(C)]
-pub(crate) struct Shared {
+pub(crate) struct ExportedRegion {
     export: Export,
     offset: usize,
     geometry: Geometry,
 }
 
-impl Shared {
+impl ExportedRegion {
     pub(super) fn of(region: Region<'_>, export: Export) -> Self {
         Self { export, offset: region.address() - export.address, geometry: region.geometry() }
     }
@@ -74,7 +74,7 @@ pub(super) struct Loans {
 
 impl Loans {
     /// Describes `region` for `peer`, if it is memory that can be shared.
-    pub fn lend(&mut self, peer: usize, region: Region<'_>) -> Option<Shared> {
+    pub fn lend(&mut self, peer: usize, region: Region<'_>) -> Option<ExportedRegion> {
         let block = region.block()?;
         let export = *block.export()?;
         let new = || Lent { loan: block.loan(), borrowers: Vec::new(), is_recalled: false };
@@ -82,14 +82,14 @@ impl Loans {
         if !borrowers.contains(&peer) {
             borrowers.push(peer);
         }
-        Some(Shared::of(region, export))
+        Some(ExportedRegion::of(region, export))
     }
 
     /// What `owner` has lent, mapped by `import` unless it is already. The region is valid while the mapping lives.
     pub fn borrow(
         &mut self,
         owner: usize,
-        shared: &Shared,
+        shared: &ExportedRegion,
         import: impl FnOnce(&Export) -> Result<Box<dyn Memory>>,
     ) -> Result<(Region<'static>, Mapping)> {
         use std::collections::hash_map::Entry;

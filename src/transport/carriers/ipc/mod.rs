@@ -1,4 +1,5 @@
-//! Carries transfers within a node: the receiver copies straight out of the sender's memory.
+//! Makes every copy that a receiver does itself: straight out of the memory of a sender on its node, within its own process,
+//! or from inline data of any rank to its device.
 //!
 //! | File | Its job |
 //! |---|---|
@@ -24,7 +25,7 @@ use std::collections::VecDeque;
 use claims::Claims;
 use exports::Exports;
 use loans::Loans;
-pub(crate) use loans::{LoanMessage, Shared};
+pub(crate) use loans::{ExportedRegion, LoanMessage};
 #[cfg(feature = "testing")]
 pub use mapping_cache::cached_mappings;
 use refusals::Refusals;
@@ -32,12 +33,12 @@ use rustc_hash::FxHashMap;
 use send_copies::SendCopies;
 use serde::{Deserialize, Serialize};
 
-use super::carrier::{Carrier, Keep, Report, Run, Terms};
+use super::carrier::{Bundle, Carrier, CarrierArgs, Keep, Report};
 use super::nccl;
 use crate::device::{Device, Event, SharedWords, Stream};
 use crate::error::{Result, error};
 use crate::memory::{Copies, Export, Memory, PeerArena, Region, ShmSegment, ShmSegmentName, read_private};
-use crate::progress::StreamInRun;
+use crate::progress::EnqueuedGroup;
 use crate::transport::transfer::{Direction, Id};
 
 /// How the ranks of a node reach one of them.
@@ -68,7 +69,7 @@ impl IpcName {
 
 /// Freeing and unmapping wait for the device, which NCCL or an enqueued group may be occupying until this rank does more.
 fn may_wait_for_device() -> bool {
-    nccl::is_idle() && !StreamInRun::exists()
+    nccl::is_idle() && !EnqueuedGroup::exists()
 }
 
 struct Peer {
@@ -137,9 +138,9 @@ impl PullBatch {
     /// Reports the transfers once their copies have run, and empties the batch.
     ///
     /// A sender that has given up on them may have changed its memory. It has also poisoned its engine, so
-    /// the transfers are left for the news of that to end.
+    /// the transfers end when its `Failed` message arrives.
     fn finish(&mut self, peers: &Peers, report: &mut Report) {
-        if self.lenders.drain(..).all(|lender| peers.opened[&lender].claims.stand()) {
+        if self.lenders.drain(..).all(|lender| peers.opened[&lender].claims.is_sender_valid()) {
             report.finished.append(&mut self.ids);
         }
         self.ids.clear();
@@ -180,17 +181,22 @@ impl Ipc {
     }
 
     /// Describes `region` for `peer`, if that can map it: the library's memory, or the program's own from `cudaMalloc`.
-    pub(crate) fn lend(&mut self, peer: usize, region: Region<'_>) -> Option<Shared> {
+    pub(crate) fn lend(&mut self, peer: usize, region: Region<'_>) -> Option<ExportedRegion> {
         match region.block() {
             Some(_) => self.loans.lend(peer, region),
-            None => self.exports.lend(peer, region).map(|export| Shared::of(region, export)),
+            None => self.exports.lend(peer, region).map(|export| ExportedRegion::of(region, export)),
         }
     }
 
     /// As [`lend`](Self::lend), for the send `id`. Device memory that cannot be mapped is replaced by a copy that can.
     ///
     /// Call [`fill_copies`](Self::fill_copies) before the peer hears of it, and [`end_send`](Self::end_send) afterwards.
-    pub(crate) fn lend_send(&mut self, id: Id, peer: usize, region: Region<'static>) -> Option<Shared> {
+    pub(crate) fn lend_send(
+        &mut self,
+        id: Id,
+        peer: usize,
+        region: Region<'static>,
+    ) -> Option<ExportedRegion> {
         match self.lend(peer, region) {
             None if region.on_device() => {
                 let copy = self.send_copies.reserve(&self.device, id, region)?;
@@ -215,7 +221,11 @@ impl Ipc {
     /// it may be used only while `peer` is inside the transfer for which it lent it.
     ///
     /// `None` if the driver refuses, so that MPI has to carry the data.
-    pub(crate) fn borrow(&mut self, peer: usize, shared: &Shared) -> Result<Option<(Region<'static>, Keep)>> {
+    pub(crate) fn borrow(
+        &mut self,
+        peer: usize,
+        shared: &ExportedRegion,
+    ) -> Result<Option<(Region<'static>, Keep)>> {
         let Peer { arena, .. } = self.peers.open(peer)?;
         let id = shared.export().id;
         if self.refusals.is_recent(peer, id) {
@@ -285,8 +295,8 @@ impl Ipc {
     }
 
     /// Whether all that this rank has read of the memory that it has claimed from `peer` is what was lent.
-    pub(crate) fn still_lends(&self, peer: usize) -> bool {
-        self.peers.opened[&peer].claims.stand()
+    pub(crate) fn is_sender_valid(&self, peer: usize) -> bool {
+        self.peers.opened[&peer].claims.is_sender_valid()
     }
 
     /// Claims the offer `id` of `peer`. False if it has been withdrawn.
@@ -296,8 +306,10 @@ impl Ipc {
 }
 
 impl Carrier for Ipc {
-    fn start(&mut self, Run { peer, ids, parts, terms, .. }: Run) {
-        let Terms::Pull { source, keep, is_lent } = terms else { unreachable!("an IPC run has a source") };
+    fn start(&mut self, Bundle { peer, ids, parts, args, .. }: Bundle) {
+        let CarrierArgs::Ipc { source, keep, is_lent } = args else {
+            unreachable!("an IPC bundle has a source")
+        };
         self.copies.push(source, parts[0]);
         self.next.ids.extend(ids);
         self.next.keep.extend(keep);

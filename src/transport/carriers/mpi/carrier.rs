@@ -1,7 +1,7 @@
-//! Carries runs over MPI.
+//! Carries bundles over MPI.
 //!
-//! Each peer and direction has a channel, on which runs follow each other in the order that both sides
-//! learned from `Start`. A run is cut into pieces, a few of which are under way at once. A piece
+//! Each peer and direction has a channel, on which bundles follow each other in the order that both sides
+//! learned from `Start`. A bundle is cut into pieces, a few of which are under way at once. A piece
 //! that MPI cannot take as it lies (scattered, strided, or on a device that MPI cannot read) goes
 //! through a bounce buffer, and its packing overlaps the sending of the piece before.
 
@@ -17,7 +17,7 @@ use crate::device::{Allocation, BounceBuffer, BounceRing, CopyOrder, Device, Pac
 use crate::error::{Result, error};
 use crate::memory::{Region, Space};
 use crate::progress::Pace;
-use crate::transport::carriers::carrier::{Carrier, Few, Report, Run, Terms};
+use crate::transport::carriers::carrier::{Bundle, Carrier, CarrierArgs, Few, Report};
 use crate::transport::transfer::{Direction, Id};
 
 /// The pieces under way on one channel.
@@ -56,13 +56,13 @@ struct Port {
 
 #[derive(Default)]
 struct Channel {
-    runs: VecDeque<Uncut>,
+    bundles: VecDeque<Remaining>,
     /// A piece that MPI takes as it lies has a buffer of no bytes.
     window: BounceRing<Piece, WINDOW>,
 }
 
-/// What is left of a run.
-struct Uncut {
+/// What is left of a bundle.
+struct Remaining {
     ids: Few<Id>,
     /// Last first.
     parts: Few<Region<'static>>,
@@ -78,26 +78,26 @@ struct Piece {
     position: Position,
 }
 
-/// Where a piece lies in its run.
+/// Where a piece lies in its bundle.
 enum Position {
     /// These transfers end with it.
     Last(Few<Id>),
-    /// It shows that the run of this transfer is moving.
+    /// It shows that the bundle of this transfer is moving.
     Within(Id),
 }
 
 enum PieceState {
     /// Waiting for its packing, if any, and then for its turn.
     Before,
-    Wire(Request),
+    InMpi(Request),
     /// Waiting for its unpacking, if any.
     After,
 }
 
 impl MpiCarrier {
-    /// The tag of the runs that the engine has matched.
+    /// The tag of the bundles that the engine has matched.
     pub const MATCHED: i32 = 0;
-    /// The tag of the runs that were matched for NCCL, and that it was too busy to take.
+    /// The tag of the bundles that were matched for NCCL, and that it was too busy to take.
     pub const DIVERTED: i32 = 1;
 
     pub fn new(comm: MpiComm, device: &Device, takes_device_memory: bool) -> Result<Self> {
@@ -168,7 +168,12 @@ impl Port {
     }
 
     /// Packs a piece for sending, or unpacks a received one, if it has a bounce buffer.
-    fn convert(&mut self, slot: &mut Slot<Piece>, direction: Direction, report: &mut Report) -> Result<()> {
+    fn pack_or_unpack(
+        &mut self,
+        slot: &mut Slot<Piece>,
+        direction: Direction,
+        report: &mut Report,
+    ) -> Result<()> {
         let Slot { buffer, piece } = slot;
         if buffer.len() > 0 {
             // SAFETY: the piece's transfers stay posted until its buffer is idle, or `abandon` has dropped that.
@@ -183,24 +188,24 @@ impl Port {
 
 impl Channel {
     fn cut(&mut self) -> Option<Piece> {
-        let run = self.runs.front_mut()?;
+        let bundle = self.bundles.front_mut()?;
         let (mut parts, mut len) = (Few::new(), 0);
-        while len < run.piece
-            && let Some(&part) = run.parts.last()
+        while len < bundle.piece
+            && let Some(&part) = bundle.parts.last()
         {
-            let end = part.len().min(run.taken + run.piece - len);
-            parts.extend(part.cut(run.taken..end));
-            len += end - run.taken;
-            run.taken = end;
+            let end = part.len().min(bundle.taken + bundle.piece - len);
+            parts.extend(part.cut(bundle.taken..end));
+            len += end - bundle.taken;
+            bundle.taken = end;
             if end == part.len() {
-                run.taken = 0;
-                run.parts.pop();
+                bundle.taken = 0;
+                bundle.parts.pop();
             }
         }
-        let position = if run.parts.is_empty() {
-            Position::Last(self.runs.pop_front()?.ids)
+        let position = if bundle.parts.is_empty() {
+            Position::Last(self.bundles.pop_front()?.ids)
         } else {
-            Position::Within(run.ids[0])
+            Position::Within(bundle.ids[0])
         };
         Some(Piece { parts, len, stage: PieceState::Before, position })
     }
@@ -212,7 +217,7 @@ impl Channel {
         {
             let slot = self.window.push(port.buffer_for(&piece)?, piece);
             if direction == Direction::Send {
-                port.convert(slot, direction, report)?;
+                port.pack_or_unpack(slot, direction, report)?;
             }
         }
         for slot in self.window.slots() {
@@ -224,18 +229,18 @@ impl Channel {
                 let data =
                     if buffer.len() > 0 { buffer.region().bytes(0..piece.len) } else { piece.parts[0] };
                 // SAFETY: the piece is kept until the request completes, or is reported by `abandon`.
-                piece.stage = PieceState::Wire(match direction {
+                piece.stage = PieceState::InMpi(match direction {
                     Direction::Send => unsafe { port.comm.send(data, peer, tag) }?,
                     Direction::Receive => unsafe { port.comm.receive(data, peer, tag) }?,
                 });
                 report.counters.messages += u64::from(direction == Direction::Send);
             }
-            if let PieceState::Wire(request) = &mut piece.stage
+            if let PieceState::InMpi(request) = &mut piece.stage
                 && request.test()?
             {
                 piece.stage = PieceState::After;
                 if direction == Direction::Receive {
-                    port.convert(slot, direction, report)?;
+                    port.pack_or_unpack(slot, direction, report)?;
                 }
             }
         }
@@ -245,8 +250,8 @@ impl Channel {
                 Position::Last(ids) => report.finished.extend(ids),
                 Position::Within(id) => report.moving.push(id),
             }
-            // Runs that wait their turn behind this one are not stuck either.
-            report.moving.extend(self.runs.back().map(|run| run.ids[0]));
+            // Bundles that wait their turn behind this one are not stuck either.
+            report.moving.extend(self.bundles.back().map(|bundle| bundle.ids[0]));
             report.pace = Pace::Moved;
         }
         Ok(())
@@ -254,14 +259,14 @@ impl Channel {
 }
 
 impl Carrier for MpiCarrier {
-    fn start(&mut self, Run { direction, peer, ids, parts, terms }: Run) {
-        let Terms::Pieces { piece, tag } = terms else { unreachable!("an MPI run is cut into pieces") };
-        let run = Uncut { ids, parts: parts.into_iter().rev().collect(), taken: 0, piece };
+    fn start(&mut self, Bundle { direction, peer, ids, parts, args }: Bundle) {
+        let CarrierArgs::Mpi { piece, tag } = args else { unreachable!("an MPI bundle is cut into pieces") };
+        let bundle = Remaining { ids, parts: parts.into_iter().rev().collect(), taken: 0, piece };
         self.channels
             .entry(Address { peer, direction, tag })
             .or_insert_with(|| self.spare_channels.pop().unwrap_or_default())
-            .runs
-            .push_back(run);
+            .bundles
+            .push_back(bundle);
     }
 
     fn advance(&mut self, report: &mut Report) -> Result<()> {
@@ -270,14 +275,14 @@ impl Carrier for MpiCarrier {
         if self.channels.is_empty() {
             return Ok(());
         }
-        report.pace = report.pace.max(Pace::Streaming);
+        report.pace = report.pace.max(Pace::KeepPolling);
         self.port.device.bind()?;
         for (&address, channel) in &mut self.channels {
             channel.advance(address, &mut self.port, report)?;
         }
         self.spare_channels.extend(
             self.channels
-                .extract_if(|_, channel| channel.window.is_empty() && channel.runs.is_empty())
+                .extract_if(|_, channel| channel.window.is_empty() && channel.bundles.is_empty())
                 .map(|(_, channel)| channel),
         );
         Ok(())
@@ -290,7 +295,7 @@ impl Carrier for MpiCarrier {
         for (Address { direction, .. }, mut channel) in self.channels.drain() {
             // Dropping a buffer waits for the device's copies.
             while let Some(Slot { buffer, mut piece }) = channel.window.pop() {
-                let PieceState::Wire(request) = &mut piece.stage else { continue };
+                let PieceState::InMpi(request) = &mut piece.stage else { continue };
                 let mut released = direction == Direction::Receive && request.cancel();
                 while !released && Instant::now() < deadline {
                     released = request.test().unwrap_or(true);

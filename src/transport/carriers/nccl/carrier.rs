@@ -14,7 +14,7 @@ use crate::device::{Allocation, Device, Event, Stream};
 use crate::error::{Result, error};
 use crate::memory::{Copies, Place, Region, Space};
 use crate::progress::{self, Backoff, Pace, Watchdog};
-use crate::transport::carriers::carrier::{Carrier, Report, Run};
+use crate::transport::carriers::carrier::{Bundle, Carrier, Report};
 use crate::transport::transfer::{Direction, Id, Key, Native, Transfer};
 
 /// An NCCL call that takes longer than this is connecting to peers, or loading its kernels.
@@ -32,7 +32,7 @@ pub(crate) enum NcclMessage {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Identity {
     /// The same for all engines of its process.
-    seniority: u64,
+    lock_order: u64,
     /// Rank 0's names the engine.
     engine: u64,
 }
@@ -42,8 +42,8 @@ impl Identity {
         fn random() -> u64 {
             RandomState::new().hash_one(std::process::id())
         }
-        static SENIORITY: LazyLock<u64> = LazyLock::new(random);
-        Self { seniority: *SENIORITY, engine: random() }
+        static LOCK_ORDER: LazyLock<u64> = LazyLock::new(random);
+        Self { lock_order: *LOCK_ORDER, engine: random() }
     }
 }
 
@@ -101,7 +101,7 @@ pub(crate) struct Nccl {
     collectives: FxHashMap<u64, CollectiveEntry>,
     /// For the NCCL communicator of each context, the ranks that have finished with it.
     collectives_dropped: FxHashMap<u64, usize>,
-    order: Order<Run, (Ticket, Call)>,
+    order: Order<Bundle, (Ticket, Call)>,
     latest_ticket: Ticket,
     /// For each call that has ended, whether NCCL made it. Its poster takes the entry.
     outcomes: FxHashMap<Ticket, bool>,
@@ -134,12 +134,12 @@ impl Nccl {
         while !comm.is_ready()? {
             backoff.pause(Pace::Idle);
         }
-        let seniorities = identities.iter().map(|identity| identity.seniority).collect();
+        let lock_orders = identities.iter().map(|identity| identity.lock_order).collect();
         Ok(Self {
             comm: Some(comm),
             collectives: FxHashMap::default(),
             collectives_dropped: FxHashMap::default(),
-            order: Order::new(rank, seniorities, LaunchLock::of_this_process(identities[0].engine)),
+            order: Order::new(rank, lock_orders, LaunchLock::of_this_process(identities[0].engine)),
             latest_ticket: 0,
             outcomes: FxHashMap::default(),
             next: Launch::default(),
@@ -157,9 +157,15 @@ impl Nccl {
     }
 
     /// Adds this rank's part of a round that all `members` agree on first.
-    pub(crate) fn add_collective(&mut self, key: Key, members: Members, wish: Verdict, call: Call) -> Ticket {
+    pub(crate) fn add_collective(
+        &mut self,
+        key: Key,
+        members: Members,
+        own_vote: Verdict,
+        call: Call,
+    ) -> Ticket {
         self.latest_ticket += 1;
-        self.order.add_collective(key, members, wish, (self.latest_ticket, call));
+        self.order.add_collective(key, members, own_vote, (self.latest_ticket, call));
         self.latest_ticket
     }
 
@@ -207,18 +213,18 @@ impl Nccl {
         }
     }
 
-    /// Takes the agreement on rounds further. `send` gets each message for a peer, and `divert` each run that
+    /// Takes the agreement on rounds further. `send` gets each message for a peer, and `divert` each bundle that
     /// MPI is to carry instead.
     pub(in crate::transport) fn agree(
         &mut self,
         mut send: impl FnMut(usize, NcclMessage),
-        mut divert: impl FnMut(Run),
+        mut divert: impl FnMut(Bundle),
     ) {
         self.order.advance();
         self.order.outbox.drain(..).for_each(|(peer, message)| send(peer, NcclMessage::Order(message)));
         for _ in 0..self.order.decisions.len() {
             match self.order.decisions.pop_front() {
-                Some(Decision::DivertPair(runs)) => runs.into_iter().for_each(&mut divert),
+                Some(Decision::DivertPair(bundles)) => bundles.into_iter().for_each(&mut divert),
                 Some(Decision::SkipCall((ticket, _))) => drop(self.outcomes.insert(ticket, true)),
                 Some(Decision::DeclineCall((ticket, _))) => drop(self.outcomes.insert(ticket, false)),
                 launch => self.order.decisions.extend(launch),
@@ -234,10 +240,10 @@ impl Nccl {
     /// Makes the launch that is due, if there is one. The messages from [`agree`](Self::agree) must have left.
     pub(in crate::transport) fn launch(&mut self, report: &mut Report) -> Result<()> {
         let held = match self.order.decisions.pop_front() {
-            Some(Decision::LaunchPair(runs, held)) => {
-                for run in runs {
-                    self.add_message(run.direction, run.peer, &run.parts)?;
-                    self.next.ids.extend(run.ids);
+            Some(Decision::LaunchPair(bundles, held)) => {
+                for bundle in bundles {
+                    self.add_message(bundle.direction, bundle.peer, &bundle.parts)?;
+                    self.next.ids.extend(bundle.ids);
                 }
                 self.exchange(report).map(|()| held)
             }
@@ -335,7 +341,7 @@ impl Nccl {
         let Some(Enqueuing { since, .. }) = &self.enqueuing else { return Ok(()) };
         if !select(&mut self.comm, &mut self.collectives, self.next.collective)?.is_ready()? {
             // A thread of NCCL's does the work, and may need this core.
-            report.pace = report.pace.max(Pace::Streaming);
+            report.pace = report.pace.max(Pace::KeepPolling);
             if (QUICK_CALL..self.watchdog.timeout).contains(&since.elapsed()) {
                 progress::note_work();
             }
@@ -366,8 +372,8 @@ fn select<'a>(
 }
 
 impl Carrier for Nccl {
-    fn start(&mut self, run: Run) {
-        self.order.add_run(run.peer, run.direction, run);
+    fn start(&mut self, bundle: Bundle) {
+        self.order.add_bundle(bundle.peer, bundle.direction, bundle);
     }
 
     fn advance(&mut self, report: &mut Report) -> Result<()> {

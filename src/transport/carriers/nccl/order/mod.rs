@@ -23,9 +23,9 @@
 //!
 //! # Taking the locks
 //!
-//! In a pair, the process with the lower *seniority*, a random number, takes its lock and sends
+//! In a pair, the process with the lower *lock order*, a random number, takes its lock and sends
 //! [`Message::Propose`]. The other answers once it has its own. Waiting always leads to a higher
-//! seniority, so it cannot go round in a circle. As the numbers are random, it does not go far either.
+//! lock order, so it cannot go round in a circle. As the numbers are random, it does not go far either.
 //!
 //! The ranks of a collective call vote twice. The first vote shows that all have arrived, and holds no
 //! lock. In the second each takes its lock if it can, and never waits for another agreement to end. If one
@@ -58,13 +58,13 @@ use vote::Vote;
 use crate::transport::queues::Queues;
 use crate::transport::transfer::{Direction, Key};
 
-/// What to do next with matched runs `R`, or with a rank's part `C` of a collective round.
+/// What to do next with matched bundles `R`, or with a rank's part `C` of a collective round.
 pub(super) enum Decision<R, C> {
-    /// Launch the runs as one group, in this order, and then give up the lock.
+    /// Launch the bundles as one group, in this order, and then give up the lock.
     LaunchPair(Vec<R>, Held),
     /// The same for a collective round.
     LaunchCall(C, Held),
-    /// Have MPI carry the runs, as the peer does.
+    /// Have MPI carry the bundles, as the peer does.
     DivertPair(Vec<R>),
     /// This rank has no part in the round, which goes ahead.
     SkipCall(C),
@@ -72,7 +72,7 @@ pub(super) enum Decision<R, C> {
     DeclineCall(C),
 }
 
-/// The runs with one peer that are in no round yet, oldest first.
+/// The bundles with one peer that are in no round yet, oldest first.
 struct Pair<R> {
     sends: VecDeque<R>,
     receives: VecDeque<R>,
@@ -96,7 +96,7 @@ struct Collective<C> {
     key: Key,
     members: Members,
     /// What this rank says in the first vote.
-    wish: Verdict,
+    own_vote: Verdict,
     stage: Progress,
     /// Present once all ranks have arrived.
     reservation: Option<Reservation>,
@@ -116,7 +116,7 @@ enum Progress {
 pub(super) struct Order<R, C> {
     rank: usize,
     /// Of each rank's process.
-    seniorities: Vec<u64>,
+    lock_orders: Vec<u64>,
     lock: LaunchLock,
     pairs: FxHashMap<usize, Pair<R>>,
     /// The peers to which this rank is to make a proposal.
@@ -131,10 +131,10 @@ pub(super) struct Order<R, C> {
 }
 
 impl<R, C> Order<R, C> {
-    pub fn new(rank: usize, seniorities: Vec<u64>, lock: LaunchLock) -> Self {
+    pub fn new(rank: usize, lock_orders: Vec<u64>, lock: LaunchLock) -> Self {
         Self {
             rank,
-            seniorities,
+            lock_orders,
             lock,
             pairs: FxHashMap::default(),
             to_propose: VecDeque::new(),
@@ -149,13 +149,13 @@ impl<R, C> Order<R, C> {
 
     /// Forgets all rounds, and lets go of the lock.
     pub fn clear(&mut self) {
-        *self = Self::new(self.rank, std::mem::take(&mut self.seniorities), self.lock.clone());
+        *self = Self::new(self.rank, std::mem::take(&mut self.lock_orders), self.lock.clone());
     }
 
-    /// Adds a matched run. Its sender adds it first, and the message on which the receiver adds it leaves
+    /// Adds a matched bundle. Its sender adds it first, and the message on which the receiver adds it leaves
     /// before any that this makes.
-    pub fn add_run(&mut self, peer: usize, direction: Direction, run: R) {
-        let is_junior = (self.seniorities[self.rank], self.rank) < (self.seniorities[peer], peer);
+    pub fn add_bundle(&mut self, peer: usize, direction: Direction, bundle: R) {
+        let is_junior = (self.lock_orders[self.rank], self.rank) < (self.lock_orders[peer], peer);
         let pair = self.pairs.entry(peer).or_insert_with(|| Pair {
             sends: VecDeque::new(),
             receives: VecDeque::new(),
@@ -165,15 +165,15 @@ impl<R, C> Order<R, C> {
             self.to_propose.push_back(peer);
         }
         match direction {
-            Direction::Send => pair.sends.push_back(run),
-            Direction::Receive => pair.receives.push_back(run),
+            Direction::Send => pair.sends.push_back(bundle),
+            Direction::Receive => pair.receives.push_back(bundle),
         }
     }
 
     /// Adds a collective round, as all `members` must. Rounds with one key come one after another.
-    pub fn add_collective(&mut self, key: Key, members: Members, wish: Verdict, call: C) {
-        let stage = Progress::Arriving(Vote::new(wish));
-        self.collectives.push(Collective { key, members, wish, stage, reservation: None, call });
+    pub fn add_collective(&mut self, key: Key, members: Members, own_vote: Verdict, call: C) {
+        let stage = Progress::Arriving(Vote::new(own_vote));
+        self.collectives.push(Collective { key, members, own_vote, stage, reservation: None, call });
     }
 
     /// Adds a run of a prepared exchange, which is launched as soon as the lock is free.
@@ -185,22 +185,22 @@ impl<R, C> Order<R, C> {
         match message {
             Message::Propose { sends, by_nccl } => self.requests.push_back(Request { peer, sends, by_nccl }),
             Message::Answer { sends: receives, by_nccl } => {
-                let pair = self.pairs.get_mut(&peer).expect("a proposal is about runs");
+                let pair = self.pairs.get_mut(&peer).expect("a proposal is about bundles");
                 let Proposal { sends, held } = pair.proposal.take().expect("an answer follows a proposal");
-                let runs = pair.sends.drain(..sends).chain(pair.receives.drain(..receives)).collect();
+                let bundles = pair.sends.drain(..sends).chain(pair.receives.drain(..receives)).collect();
                 if !pair.is_empty() {
                     self.to_propose.push_back(peer);
                 }
-                self.decide_pair(runs, held.filter(|_| by_nccl));
+                self.decide_pair(bundles, held.filter(|_| by_nccl));
             }
             Message::Vote(key, verdict) => self.votes.push((peer, key), verdict),
         }
     }
 
-    fn decide_pair(&mut self, runs: Vec<R>, held: Option<Held>) {
+    fn decide_pair(&mut self, bundles: Vec<R>, held: Option<Held>) {
         self.decisions.push_back(match held {
-            Some(held) => Decision::LaunchPair(runs, held.commit()),
-            None => Decision::DivertPair(runs),
+            Some(held) => Decision::LaunchPair(bundles, held.commit()),
+            None => Decision::DivertPair(bundles),
         });
     }
 
@@ -228,12 +228,12 @@ impl<R, C> Order<R, C> {
                     continue;
                 }
             };
-            let pair = self.pairs.get_mut(&request.peer).expect("a proposal is about runs");
+            let pair = self.pairs.get_mut(&request.peer).expect("a proposal is about bundles");
             let answer = Message::Answer { sends: pair.sends.len(), by_nccl: held.is_some() };
             // Both ranks issue the junior's sends first.
-            let runs = pair.receives.drain(..request.sends).chain(pair.sends.drain(..)).collect();
+            let bundles = pair.receives.drain(..request.sends).chain(pair.sends.drain(..)).collect();
             self.outbox.push((request.peer, answer));
-            self.decide_pair(runs, held);
+            self.decide_pair(bundles, held);
         }
     }
 
@@ -245,7 +245,7 @@ impl<R, C> Order<R, C> {
                 Err(Busy::Briefly | Busy::Contended) => break,
             };
             self.to_propose.pop_front();
-            let pair = self.pairs.get_mut(&peer).expect("a proposal is about runs");
+            let pair = self.pairs.get_mut(&peer).expect("a proposal is about bundles");
             let sends = pair.sends.len();
             self.outbox.push((peer, Message::Propose { sends, by_nccl: held.is_some() }));
             pair.proposal = Some(Proposal { sends, held });
@@ -259,10 +259,10 @@ impl<R, C> Order<R, C> {
                 index += 1;
                 continue;
             };
-            let Collective { wish, stage, call, .. } = self.collectives.remove(index);
+            let Collective { own_vote, stage, call, .. } = self.collectives.remove(index);
             self.decisions.push_back(match (verdict, stage) {
                 (Verdict::Decline, _) => Decision::DeclineCall(call),
-                (_, Progress::Locking(_, Some(held))) if wish == Verdict::Launch => {
+                (_, Progress::Locking(_, Some(held))) if own_vote == Verdict::Launch => {
                     Decision::LaunchCall(call, held.commit())
                 }
                 _ => Decision::SkipCall(call),
@@ -316,7 +316,7 @@ impl<C> Collective<C> {
                     verdict => return Some(verdict),
                 },
                 Progress::BeforeRetry if lock.check(purpose) == Err(Busy::Contended) => return None,
-                Progress::BeforeRetry => Progress::Arriving(Vote::new(self.wish)),
+                Progress::BeforeRetry => Progress::Arriving(Vote::new(self.own_vote)),
             };
         }
     }

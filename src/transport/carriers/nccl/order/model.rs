@@ -137,7 +137,7 @@ struct World {
 impl World {
     /// Each rank cuts its operations into batches at random, unless `cuts` is 0, and shuffles each batch.
     fn new(ranks: usize, operations: Vec<Operation>, cuts: f64, mut rng: SmallRng) -> Self {
-        let seniorities: Vec<u64> = (0..ranks).map(|_| rng.random()).collect();
+        let lock_orders: Vec<u64> = (0..ranks).map(|_| rng.random()).collect();
         let process = |rank: usize| {
             let mut batches = vec![Vec::new()];
             for index in (0..operations.len()).filter(|&index| operations[index].members.contains(&rank)) {
@@ -155,7 +155,7 @@ impl World {
             }
             batches.reverse();
             let state = Arc::default();
-            let order = |engine| Order::new(rank, seniorities.clone(), LaunchLock::sharing(&state, engine));
+            let order = |engine| Order::new(rank, lock_orders.clone(), LaunchLock::sharing(&state, engine));
             Process {
                 orders: (0..ENGINES as u64).map(order).collect(),
                 inbox: BTreeMap::new(),
@@ -181,7 +181,7 @@ impl World {
 
     fn start_send(&mut self, transfer: Transfer) {
         let engine = self.operations[transfer.operation].engine;
-        self.processes[transfer.from].orders[engine].add_run(transfer.to, Direction::Send, transfer);
+        self.processes[transfer.from].orders[engine].add_bundle(transfer.to, Direction::Send, transfer);
         self.send(engine, transfer.from, transfer.to, Control::Start(transfer));
     }
 
@@ -203,7 +203,7 @@ impl World {
             Kind::Immediate if own.is_empty() => return,
             Kind::Immediate => process.orders[engine].add_immediate(index),
             Kind::Collective => {
-                let wish = match own.len() {
+                let own_vote = match own.len() {
                     _ if decliner == Some(rank) => Verdict::Decline,
                     0 => Verdict::Nothing,
                     _ => Verdict::Launch,
@@ -216,7 +216,7 @@ impl World {
                 process.orders[engine].add_collective(
                     key,
                     Members { ranks: members.clone(), own: place },
-                    wish,
+                    own_vote,
                     index,
                 );
             }
@@ -248,7 +248,7 @@ impl World {
                 self.start_send(transfer)
             }
             Control::Accept(transfer) => drop(process.accepted.insert(transfer)),
-            Control::Start(transfer) => process.orders[engine].add_run(from, Direction::Receive, transfer),
+            Control::Start(transfer) => process.orders[engine].add_bundle(from, Direction::Receive, transfer),
             Control::Order(message) => process.orders[engine].on_message(from, message),
         }
         true
@@ -256,14 +256,14 @@ impl World {
 
     fn carry_out(&mut self, rank: usize, engine: usize, decision: Decision<Transfer, usize>) {
         let (transfers, held, is_immediate) = match decision {
-            Decision::LaunchPair(runs, held) => (runs, held, false),
+            Decision::LaunchPair(bundles, held) => (bundles, held, false),
             Decision::LaunchCall(call, held) => {
                 self.tally.launched_calls += 1;
                 (self.own_transfers(rank, call), held, self.operations[call].kind == Kind::Immediate)
             }
-            Decision::DivertPair(runs) => {
+            Decision::DivertPair(bundles) => {
                 self.tally.diverted += 1;
-                return runs.into_iter().for_each(|run| self.end(rank, run.operation, false));
+                return bundles.into_iter().for_each(|bundle| self.end(rank, bundle.operation, false));
             }
             Decision::SkipCall(call) => return self.end(rank, call, true),
             Decision::DeclineCall(call) => {

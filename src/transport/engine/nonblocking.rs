@@ -1,5 +1,5 @@
-//! What a thread may do with an engine while a stream is waiting, and the program may be anywhere. It never waits for the
-//! engine's lock, and never calls the device.
+//! The engine's calls for the progress thread. They never wait for the engine's lock and never call the device, since the
+//! program's own threads may be blocked in either while a stream waits.
 
 use super::Engine;
 use super::message::ControlMessage;
@@ -11,14 +11,14 @@ impl State {
     fn serve_pings(&mut self) -> Result<()> {
         self.control.receive(&mut self.messages)?;
         let is_ping = |(_, message): &mut (usize, _)| {
-            matches!(message, ControlMessage::Ping(_) | ControlMessage::Here(..))
+            matches!(message, ControlMessage::Ping(_) | ControlMessage::Pong { .. })
         };
         for (peer, message) in self.messages.extract_if(.., is_ping) {
             match message {
                 ControlMessage::Ping(number) => {
                     self.liveness.on_ping(&mut self.control, &self.setup, peer, number)
                 }
-                ControlMessage::Here(number, is_busy) => self.liveness.on_answer(peer, number, is_busy),
+                ControlMessage::Pong { number, is_busy } => self.liveness.on_answer(peer, number, is_busy),
                 _ => {}
             }
         }
@@ -26,7 +26,7 @@ impl State {
     }
 }
 
-/// All but the first two need a thread that may call MPI.
+/// All but `fail_later` and `first_failure` need a thread that may call MPI.
 impl Engine {
     /// Has the next thread that uses the engine [`fail`](Self::fail). All ranks are told now, if that is possible.
     pub(in crate::transport) fn fail_later(&self, failure: &Error, may_call_mpi: bool) {

@@ -1,4 +1,6 @@
-//! Runs SUMMA on tiles that are lined up. If the schedule is for the int8 engine, the guard first decides what runs.
+//! Starts SUMMA for one product, whose tiles have the layouts and the memories that its schedule asks for.
+//!
+//! If the schedule is for the int8 engine, that engine's *guard* first checks the range of the data, and so decides what runs.
 
 use std::time::Instant;
 
@@ -70,7 +72,7 @@ impl Outcome {
     }
 }
 
-pub(super) struct LinedUp<'c, 't> {
+pub(super) struct AlignedProduct<'c, 't> {
     pub product: Product,
     pub problem: &'c Problem,
     pub schedule: &'c Schedule,
@@ -78,7 +80,7 @@ pub(super) struct LinedUp<'c, 't> {
     pub tiles: PerMatrix<Tile<'t>>,
 }
 
-impl LinedUp<'_, '_> {
+impl AlignedProduct<'_, '_> {
     /// Every rank must call it. A refusal that is an error comes before C is written.
     pub fn run(&self) -> Result<Outcome> {
         let Some(setup) = self.schedule.int8 else {
