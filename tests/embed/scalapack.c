@@ -1,4 +1,4 @@
-/* A ScaLAPACK program that knows nothing of Rankweave. Its argument names one of the tests below. Each checks its own results. */
+/* A ScaLAPACK program that knows nothing of Rankweave. Its argument names one of the tests below. All but one check their own results. */
 
 #include "scalapack.h"
 
@@ -116,6 +116,76 @@ static void copies(void) {
     }
 }
 
+/* The routines of the other types. A factor or an element is one or two numbers of that type. */
+typedef void Copy(Int m, Int n, void* a, Int ia, Int ja, Int desca, void* b, Int ib, Int jb, Int descb, Int context);
+typedef void CopyByValue(int m, int n, void* a, int ia, int ja, Int desca, void* b, int ib, int jb, Int descb, int context);
+typedef void Transpose(Int m, Int n, void* alpha, void* a, Int ia, Int ja, Int desca, void* beta, void* c, Int ic, Int jc, Int descc);
+Copy pigemr2d_, psgemr2d_, pcgemr2d_, pzgemr2d_;
+CopyByValue Cpigemr2d, Cpsgemr2d, Cpcgemr2d, Cpzgemr2d;
+Transpose pstran_, pctranu_, pctranc_, pztranu_, pztranc_;
+
+typedef struct {
+    enum { INT, FLOAT, DOUBLE } number;
+    int numbers_per_element;
+    Copy* copy;
+    CopyByValue* copy_by_value;
+    Transpose* transposes[2];
+} Type;
+
+/* An array of `count` random elements. Their parts are whole numbers, so that every result is exact. */
+static void* random_elements(const Type* type, long count, int seed) {
+    void* data = malloc(2 * sizeof(double) * count + 1);
+    for (long at = 0; at < count * type->numbers_per_element; ++at) {
+        const double value = element(seed, at, 0);
+        if (type->number == INT) ((int*)data)[at] = (int)value;
+        else if (type->number == FLOAT) ((float*)data)[at] = (float)value;
+        else ((double*)data)[at] = value;
+    }
+    return data;
+}
+
+static void print_and_free(FILE* file, const Type* type, void* data, long count) {
+    for (long at = 0; at < count * type->numbers_per_element; ++at) {
+        const double value = type->number == INT ? ((int*)data)[at] : type->number == FLOAT ? ((float*)data)[at] : ((double*)data)[at];
+        /* Adding zero takes the sign off a zero. */
+        fprintf(file, "%.17g\n", value + 0.0);
+    }
+    free(data);
+}
+
+/* Every rank makes 8 copies and 5 transposes, and prints its part of each result to the file results.RANK. */
+static void other_types(void) {
+    const Type types[] = {
+        {INT, 1, pigemr2d_, Cpigemr2d, {NULL}},
+        {FLOAT, 1, psgemr2d_, Cpsgemr2d, {pstran_}},
+        {FLOAT, 2, pcgemr2d_, Cpcgemr2d, {pctranu_, pctranc_}},
+        {DOUBLE, 2, pzgemr2d_, Cpzgemr2d, {pztranu_, pztranc_}},
+    };
+    const int all = grid("Row", 1, size, NULL), square = grid("Col", 2, size / 2, NULL);
+    char name[32];
+    snprintf(name, sizeof name, "results.%d", rank);
+    FILE* file = fopen(name, "w");
+    for (const Type* type = types; type < types + 4; ++type) {
+        for (int call = 0; call < 4; ++call) {
+            Transpose* transpose = call < 2 ? NULL : type->transposes[call - 2];
+            if (call >= 2 && !transpose) break;
+            const int m = draw(10, 50), n = draw(10, 50);
+            int from[2], to[2];
+            for (int dim = 0; dim < 2; ++dim) from[dim] = draw(1, 20), to[dim] = draw(1, 20);
+            const Matrix a = random_matrix(transpose ? square : all, 0), c = random_matrix(square, 1);
+            void* input = random_elements(type, local_len(&a), 100000 * (1 + rank));
+            void* output = random_elements(type, local_len(&c), -100000 * (1 + rank));
+            void *alpha = random_elements(type, 1, 100), *beta = random_elements(type, 1, 200);
+            if (transpose) transpose(&m, &n, alpha, input, from, from + 1, a.descriptor, beta, output, to, to + 1, c.descriptor);
+            else if (call == 0) type->copy(&m, &n, input, from, from + 1, a.descriptor, output, to, to + 1, c.descriptor, &all);
+            else type->copy_by_value(m, n, input, from[0], from[1], a.descriptor, output, to[0], to[1], c.descriptor, all);
+            print_and_free(file, type, output, local_len(&c));
+            free(input), free(alpha), free(beta), free(a.data), free(c.data);
+        }
+    }
+    fclose(file);
+}
+
 /* The update of LU, whose three matrices are apart in one array; and then the same with a C that overlaps A. */
 static void overlaps(void) {
     const Matrix x = make(grid("Row", 2, size / 2, NULL), 0, 40, 40, 4, 4, 0);
@@ -139,6 +209,7 @@ int main(int argc, char** argv) {
     if (!strcmp(test, "grids")) grids();
     else if (!strcmp(test, "many-grids")) many_grids();
     else if (!strcmp(test, "copies")) copies();
+    else if (!strcmp(test, "other-types")) other_types();
     else if (!strcmp(test, "overlaps")) overlaps();
     else if (!strcmp(test, "large")) multiply(grid("Row", 1, size, NULL), 'T', 400, 400, 8000, 32, 0);
     else MPI_Abort(MPI_COMM_WORLD, 2);

@@ -6,6 +6,7 @@ import sys
 import unittest
 from pathlib import Path
 
+import numpy as np
 from array_script import LIBRARIES
 from harness import BACKENDS, MPIRUN, JobTest
 from installed import HERE, STRICTLY, Installed, call
@@ -144,6 +145,22 @@ class Programs(Preloaded):
             self.assertEqual([counts(report, "gemr2d"), counts(report, "tran")], [[(30, 0)] * 4] * 2)
             self.assertRegex(report, r"p\?gemr2d seconds: \d+\.\d*[1-9]\d* handled, 0.000000 forwarded")
         self.assertEqual(counts(self.launch(4, "./program", "copies", least="1e30"), "gemr2d"), [(0, 30)] * 4)
+
+    def test_copies_and_transposes_of_the_other_types_equal_scalapacks(self):
+        def results(backend, is_handled):
+            report = self.launch(
+                4, "./program", "other-types", backend=backend, least="0" if is_handled else "1e30"
+            )
+            for family, calls in {"gemr2d": 8, "tran": 1, "tranu": 2, "tranc": 2}.items():
+                self.assertEqual(
+                    counts(report, family), [(calls, 0) if is_handled else (0, calls)] * 4, family
+                )
+            return np.concatenate([np.loadtxt(self.folder / f"results.{rank}") for rank in range(4)])
+
+        self.compile()
+        expected = results(BACKENDS[0], is_handled=False)
+        for backend in BACKENDS:
+            self.assert_same(results(backend, is_handled=True), expected)
 
     def test_a_result_that_overlaps_an_operand_is_forwarded(self):
         self.compile()
