@@ -13,6 +13,8 @@
 #define OK(call) FAILS(call, RANKWEAVE_OK, "")
 #define REFUSED(call, words) FAILS(call, RANKWEAVE_INVALID, words)
 #define HOLDS(condition) FAILS(!(condition), 0, "")
+/* Rank 1 alone passes the wrong argument. */
+#define ON_1(wrong, right) (rank == 1 ? (wrong) : (right))
 
 enum { MOST_RANKS = 8 };
 

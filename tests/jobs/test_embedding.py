@@ -75,9 +75,10 @@ class Languages(Installed):
                 self.assertEqual(report, "passed\n" * ranks)
 
     def test_the_calls_that_the_model_leaves_out(self):
-        self.compile("mpicc", HERE / "calls.c")
-        for runtime in runtimes():
-            self.assertEqual(self.launch(3, "./program", f"{runtime}; timeout=1m"), "passed\n" * 3)
+        for program in ["calls.c", "group_lifetimes.c", "matrices.c"]:
+            self.compile("mpicc", HERE / program)
+            for runtime in runtimes():
+                self.assertEqual(self.launch(3, "./program", f"{runtime}; timeout=1m"), "passed\n" * 3)
 
     def test_enqueuing_and_sizes_on_the_device(self):
         self.compile("mpicc", HERE / "streams.c")
