@@ -34,6 +34,7 @@ mod slice;
 mod slot;
 mod transfer;
 mod window;
+mod writeback;
 
 pub use attributes::Attribute;
 pub(crate) use cell::{Cell, Nearest, transpose, with_multiplicand};

@@ -21,6 +21,7 @@ use super::skeleton::{
 };
 use super::slot::{Slot, Written};
 use super::transfer::Target;
+use super::writeback::EarlyWriteback;
 use super::{plain, raw};
 use crate::array::{OwnedTile, Tile};
 use crate::comm::Comm;
@@ -41,6 +42,7 @@ pub(crate) struct Output {
     /// Only rank 0 has the destination and the draft.
     own: Option<(Destination, Draft)>,
     is_kept: std::cell::Cell<bool>,
+    writeback: EarlyWriteback,
     comm: Comm,
 }
 
@@ -66,6 +68,7 @@ impl Output {
             has_one_writer: false,
             own: None,
             is_kept: false.into(),
+            writeback: EarlyWriteback::default(),
             comm: comm.clone(),
         };
         // On rank 0, an earlier draft that some process may still write to. It is copied, and never changed.
@@ -224,10 +227,11 @@ impl Output {
         let is_large = slot.bytes() > comm.limits().slab as u64;
         // With only two cores, sending to the disk slows the writing by more than it shortens the flush.
         let has_spare_cores = comm.device().threads().current_num_threads() >= 4;
-        if is_large && has_spare_cores && comm.rank() == 0 {
-            plain::with_early_writeback(path, write)
-        } else {
-            write()
+        match self.extents.get(&slot.name) {
+            Some(extent) if is_large && has_spare_cores && comm.rank() == 0 => {
+                self.writeback.during(path, extent.bytes.clone(), write)
+            }
+            _ => write(),
         }
     }
 
@@ -323,6 +327,7 @@ impl Output {
 
 impl Drop for Output {
     fn drop(&mut self) {
+        self.writeback.finish();
         let Some((_, draft)) = self.own.take() else { return };
         if self.is_kept.get() {
             // After a timeout or a panic, another rank may still be in a write.

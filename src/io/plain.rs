@@ -4,13 +4,10 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
 
 use super::selection::LEAST_RUN;
 use crate::array::Tile;
@@ -24,7 +21,7 @@ use crate::progress;
 /// More threads than this do not read the page cache any faster.
 const MOST_READERS: usize = 8;
 /// The bytes that one of them reads at a time.
-const SLAB: usize = 4 << 20;
+pub(super) const SLAB: usize = 4 << 20;
 
 /// Whether each row of each tile is one run of the file, and long enough for a system call of its own.
 pub(super) fn has_long_rows(layout: &Layout, size: usize) -> bool {
@@ -92,27 +89,5 @@ pub(super) fn read(
         supervise(1.0, &mut || {
             helpers.drain(..).try_for_each(|helper| helper.join().expect("it does not panic"))
         })
-    })
-}
-
-/// Calls `write`, and meanwhile has the kernel send what is written of a file to the disk. Left to itself, that would
-/// start only with the `fsync` that follows.
-pub(super) fn with_early_writeback<T>(path: &Path, write: impl FnOnce() -> T) -> T {
-    const INTERVAL: Duration = Duration::from_millis(20);
-    std::thread::scope(|scope| {
-        let (_writing, has_ended) = mpsc::channel::<()>();
-        let start_writeback = move || -> io::Result<()> {
-            let file = File::open(path)?;
-            while has_ended.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                // SAFETY: the file is open.
-                unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
-            }
-            Ok(())
-        };
-        // It is only a hint, and the `fsync` reports any failure.
-        let _ = std::thread::Builder::new()
-            .name(progress::HELPER_THREAD.into())
-            .spawn_scoped(scope, start_writeback);
-        write()
     })
 }

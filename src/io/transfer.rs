@@ -8,6 +8,7 @@ use std::path::Path;
 use hdf5::{Dataset, Datatype, File, OpenMode, PropertyList};
 
 use super::io_task::CancelToken;
+use super::plain;
 use super::raw::{self, Buffer};
 use super::selection::{Piece, Stripes, pieces};
 use crate::array::{OwnedTile, Tile, redistribute};
@@ -103,7 +104,12 @@ impl Target<'_> {
     /// Writes a matrix, whose first element goes to row and column `origin`. Every rank must call it.
     pub fn write(&self, tile: &Tile<'_>, origin: [usize; 2], staging: &mut Staging) -> Result<()> {
         let comm = tile.comm;
-        let pieces = pieces(&tile.layout, comm.rank(), comm.limits().slab / tile.size);
+        // Large pieces spare the ranks votes and collective calls. A lone rank has neither, and pinning a large staging
+        // buffer would take it as long as writing a hundred MiB.
+        let is_staged_alone = comm.size() == 1 && tile.region.on_device();
+        let piece_bytes =
+            if is_staged_alone { comm.limits().slab.min(plain::SLAB) } else { comm.limits().slab };
+        let pieces = pieces(&tile.layout, comm.rank(), piece_bytes / tile.size);
         let share = |piece: &Piece| piece.len() as f64 / tile.shape().iter().product::<usize>() as f64;
         self.run(comm, pieces, share, |Piece { local, stripes }, transfer| {
             let placed = MatrixAxis::BOTH
