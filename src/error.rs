@@ -100,6 +100,8 @@ macro_rules! ensure {
 }
 
 /// `text` with its control characters escaped, so that a name in it can neither start a line nor steer a terminal.
+// Every error is built with this, so the compiler moves each failure out of the way of the code that succeeds.
+#[cold]
 pub(crate) fn printable(text: impl fmt::Display) -> String {
     let mut line = String::new();
     for letter in text.to_string().chars() {

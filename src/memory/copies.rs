@@ -193,14 +193,24 @@ unsafe fn copy_with_line(from: Region<'_>, to: Region<'_>) {
 ///
 /// # Safety
 /// As for [`copy_on_host`], and neither may be registered memory.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn copy_any_shape(from: Region<'_>, to: Region<'_>) {
     // SAFETY: passed on to the caller.
-    match (from.is_contiguous(), to.is_contiguous()) {
-        (true, true) => unsafe { from.copy_on_host(to) },
-        (true, false) => unsafe { copy_on_host(&RectCopy { from: from.shaped(to.rows, to.width), to }) },
-        (false, _) => unsafe { copy_on_host(&RectCopy { from, to: to.shaped(from.rows, from.width) }) },
+    if from.is_contiguous() && to.is_contiguous() {
+        unsafe { from.copy_on_host(to) }
+    } else {
+        unsafe { copy_with_gaps(from, to) }
     }
+}
+
+/// As [`copy_any_shape`], where one region has gaps.
+unsafe fn copy_with_gaps(from: Region<'_>, to: Region<'_>) {
+    let copy = match from.is_contiguous() {
+        true => RectCopy { from: from.shaped(to.rows, to.width), to },
+        false => RectCopy { from, to: to.shaped(from.rows, from.width) },
+    };
+    // SAFETY: passed on to the caller.
+    unsafe { copy_on_host(&copy) }
 }
 
 /// # Safety

@@ -131,7 +131,7 @@ impl Engine {
     }
 
     /// The state, if this thread may start work on it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn usable_state(&self) -> Result<MutexGuard<'_, State>> {
         self.core.library.check_thread()?;
         let mut state = self.state();

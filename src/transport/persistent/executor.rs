@@ -103,7 +103,7 @@ impl<'a> HostExecutor<'a> {
     /// # Safety
     /// The holder of the operations' memory must leave it alone until [`advance`](Self::advance) or
     /// [`wind_down`](Self::wind_down) returns true, or [`abandon`](Self::abandon) has been called.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn begin(&mut self) -> Result<()> {
         self.context.run += 1;
         self.context.is_bouncing = self.has_bounce;
@@ -115,7 +115,7 @@ impl<'a> HostExecutor<'a> {
     }
 
     /// Does what can be done without waiting. True once the run has ended.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self) -> Result<bool> {
         let (run, mut all_started) = (self.context.run, true);
         for handshake in &mut self.context.handshakes {
@@ -130,7 +130,9 @@ impl<'a> HostExecutor<'a> {
             }
         }
         if self.context.in_flight > 0 {
-            self.steps.iter_mut().try_for_each(|step| step.test(&mut self.context))?;
+            for step in self.steps.iter_mut().filter(|step| step.in_flight.is_some()) {
+                step.test(&mut self.context)?;
+            }
         }
         let Context { in_flight, neighbours, .. } = &self.context;
         Ok(all_started && *in_flight == 0 && neighbours.iter().all(|neighbour| neighbour.has_finished(run)))
@@ -248,7 +250,7 @@ impl<'a> HostExecutor<'a> {
 // the operation uses has lent it.
 impl Step<'_> {
     /// Starts the operation. False if it has to wait for a peer first.
-    #[inline]
+    #[inline(always)]
     fn try_start(&mut self, context: &mut Context<'_>) -> Result<bool> {
         let Context { run, ref mut neighbours, ref handshakes, .. } = *context;
         let have_lent = |lenders: &[usize]| lenders.iter().all(|&at| neighbours[at].link.peer_has_lent(run));

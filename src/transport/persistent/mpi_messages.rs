@@ -26,6 +26,7 @@ impl<'a> MpiMessages<'a> {
 
     /// # Safety
     /// Their memory must be left alone until [`test`](Self::test) returns true, or they have been abandoned.
+    #[inline]
     pub unsafe fn start(&mut self, mpi: &MpiComm) -> Result<()> {
         let _mpi = Library::lock();
         for Message { transfer: Transfer { direction, peer, region, .. }, tag, request } in &mut self.0 {
@@ -39,6 +40,7 @@ impl<'a> MpiMessages<'a> {
     }
 
     /// Whether all have ended.
+    #[inline]
     pub fn test(&mut self) -> Result<bool> {
         let (_mpi, mut all_ended) = (Library::lock(), true);
         for Message { request, .. } in &mut self.0 {

@@ -110,7 +110,7 @@ impl<'a> Prepared<'a> {
     /// # Safety
     /// The holder of the memory must leave it alone until [`advance`](Self::advance) or [`stop`](Self::stop) returns
     /// true, or this has been dropped.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn begin(&mut self) -> Result<()> {
         let mut state = self.engine.usable_state()?;
         state.report.counters += self.each_run;
@@ -123,7 +123,7 @@ impl<'a> Prepared<'a> {
 
     /// Does what can be done without waiting. True once the run has ended. After an error a group must be
     /// [stopped](Self::stop), and an exchange has been.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self) -> Result<bool> {
         if self.is_running {
             self.is_running = !self.executor.advance().map_err(|failure| self.on_failure(failure))?;
@@ -169,6 +169,7 @@ impl<'a> Prepared<'a> {
     }
 
     /// Poisons the engine, and makes sure that nothing of this run touches memory that is reused.
+    #[cold]
     fn give_up(&mut self, failure: Error) -> Error {
         let failure = self.engine.fail(failure);
         (self.is_running, self.owes_an_end) = (false, false);

@@ -6,9 +6,10 @@ use std::sync::OnceLock;
 use mpi::ffi;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, error};
 
 /// Held around every call into MPI.
+#[inline]
 pub(super) fn lock() -> ReentrantMutexGuard<'static, ()> {
     static LOCK: ReentrantMutex<()> = ReentrantMutex::new(());
     LOCK.lock()
@@ -28,9 +29,14 @@ pub(super) fn has_begun() -> bool {
 }
 
 /// Fails once finalisation has begun.
+#[inline]
 pub(super) fn check_running() -> Result<()> {
-    ensure!(!has_begun(), "MPI has been finalised, so Rankweave can no longer communicate");
-    Ok(())
+    if has_begun() { Err(finalised()) } else { Ok(()) }
+}
+
+#[cold]
+fn finalised() -> Error {
+    error!(Invalid, "MPI has been finalised, so Rankweave can no longer communicate")
 }
 
 /// MPI's own answer, which does not depend on [`watch`].

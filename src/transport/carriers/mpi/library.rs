@@ -120,6 +120,7 @@ impl Library {
     }
 
     /// Held around every call into MPI, and into libraries that call it.
+    #[inline]
     pub fn lock() -> ReentrantMutexGuard<'static, ()> {
         lock()
     }
@@ -132,6 +133,7 @@ impl Library {
     }
 
     /// Fails if this thread may not call MPI: because of the host program's thread level, or because MPI has ended.
+    #[inline]
     pub fn check_thread(&self) -> Result<()> {
         super::call::check_running()?;
         ensure!(self.only_thread.is_none_or(|main| main == super::call::this_thread()), "{WRONG_THREAD}");

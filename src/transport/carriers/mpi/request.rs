@@ -76,17 +76,19 @@ impl Request {
     }
 
     /// Whether it is complete. After an error MPI has let go of its memory.
+    #[inline(always)]
     pub fn test(&mut self) -> Result<bool> {
         // SAFETY: a constant that `MPI_Test` accepts.
         unsafe { self.test_into(ffi::RSMPI_STATUS_IGNORE) }
     }
 
+    #[inline(always)]
     unsafe fn test_into(&mut self, status: *mut ffi::MPI_Status) -> Result<bool> {
         if self.state == State::Complete {
             return Ok(true);
         }
         let (mpi, mut flag) = (lock(), 0);
-        if self.is_held_by_finalisation() {
+        if super::call::has_begun() && self.is_held_by_finalisation() {
             return Ok(false);
         }
         // SAFETY: the request is live while MPI runs, and the caller vouches for `status`.
@@ -102,10 +104,11 @@ impl Request {
         outcome.map(|()| true)
     }
 
-    /// Whether [`finish_all`] has left it active, and `MPI_Finalize` may still be using its memory.
+    /// Whether [`finish_all`] has left it active, and `MPI_Finalize` may still be using its memory. Ask only once
+    /// finalisation has begun.
+    #[cold]
     fn is_held_by_finalisation(&self) -> bool {
-        super::call::has_begun()
-            && !super::call::has_returned()
+        !super::call::has_returned()
             && matches!(self.state, State::Active(key) if active(&lock()).contains(key))
     }
 
