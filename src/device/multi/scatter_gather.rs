@@ -31,17 +31,26 @@ impl<'a> ScatterGather<'a> {
             return Ok(());
         }
         // Short runs cross the link as whole slabs, and the devices redistribute them by peer access.
-        let height = (4 * self.devices.piece / width).clamp(1, rows);
+        // CPU devices share out the slabs of a gather too, so that their threads do not write the same cache lines.
+        let gathers_on_cpus = !self.is_scatter && self.devices[0].is_cpu();
+        let most_rows = if gathers_on_cpus { rows.div_ceil(count) } else { rows };
+        let height = (4 * self.devices.piece / width).clamp(1, most_rows);
         let relays = (is_short && host.is_contiguous()).then(|| self.relays(height * width)).flatten();
+        let by_slabs = relays.is_some() || gathers_on_cpus && is_short && host.is_contiguous();
         let outcome = self.devices.each(0..count, |device, _| {
             let mut copier = StagedCopier::new(&self.devices[device], self.devices.piece.div_ceil(2))?;
-            if let Some(relays) = &relays {
+            if by_slabs {
                 for top in (0..rows).step_by(height).skip(device).step_by(count) {
                     let slab = host.part(top..rows.min(top + height), 0..width);
+                    let sorting = |whole| {
+                        (0..count).flat_map(|owner| self.rectangles(owner, first + top, whole)).collect()
+                    };
+                    let Some(relays) = &relays else {
+                        self.start(&mut copier, sorting(slab))?;
+                        continue;
+                    };
                     let relay = relays[device].region().shaped(slab.len() / width, width);
-                    let sorting =
-                        (0..count).flat_map(|owner| self.rectangles(owner, first + top, relay)).collect();
-                    let mut legs = [vec![[slab, relay]], sorting];
+                    let mut legs = [vec![[slab, relay]], sorting(relay)];
                     legs.rotate_left(usize::from(!self.is_scatter));
                     legs.into_iter().try_for_each(|leg| self.start(&mut copier, leg))?;
                 }
