@@ -42,6 +42,7 @@ pub(super) async fn wire<'a>(
         unmappable.merge(comm.or_poison(decode(&notice))?);
     }
     let prepared = builder.finish(peer_infos?, &unmappable, Mode::Exchange { key, permit: permit.cloned() });
-    let prepared = comm.confirm(key, CALL, prepared).await?.prepared;
+    let mut prepared = comm.confirm(key, CALL, prepared).await?.prepared;
+    prepared.confirm();
     comm.or_poison(prepared.connect(key).await).map(|()| prepared)
 }

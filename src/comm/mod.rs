@@ -352,6 +352,7 @@ impl Comm {
             let own = ShmCollectives::segment(self.size());
             let names = self.share(call, own.as_ref().map(|(_, name)| Some(*name)).map_err(Clone::clone))?;
             self.agree_on(call, ShmCollectives::new(own?.0, &names, members.to_vec(), self.rank()))
+                .map(ShmCollectives::confirmed)
         });
         shm.transpose().map(|shm| self.0.shm_collectives.get_or_init(|| shm).as_ref())
     }

@@ -122,7 +122,7 @@ pub(crate) mod model {
         }
     }
 
-    /// Clones share it. Data moves one word at a time.
+    /// Clones share it. Only the first word of a piece moves.
     #[derive(Clone)]
     pub struct ModelSegment(Arc<BTreeMap<usize, AtomicU64>>);
 
@@ -142,7 +142,7 @@ pub(crate) mod model {
 
         unsafe fn write(&self, offset: usize, from: Region<'_>) {
             if !from.is_empty() {
-                assert_eq!(from.len(), 8);
+                assert!(from.len() >= 8);
                 // SAFETY: passed on to the caller.
                 self.flag(offset).store(unsafe { (from.address() as *const u64).read_unaligned() }, Relaxed);
             }
@@ -150,7 +150,7 @@ pub(crate) mod model {
 
         unsafe fn read(&self, offset: usize, to: Region<'_>) {
             if !to.is_empty() {
-                assert_eq!(to.len(), 8);
+                assert!(to.len() >= 8);
                 // SAFETY: passed on to the caller.
                 unsafe { (to.address() as *mut u64).write_unaligned(self.flag(offset).load(Relaxed)) };
             }

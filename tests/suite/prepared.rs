@@ -85,6 +85,28 @@ fn each_run_moves_the_data_of_its_time() {
     });
 }
 
+/// Equal lengths from 65 elements make the link two-way. After an odd run, its pieces lie with their senders.
+#[test]
+fn two_ranks_that_send_to_each_other_may_drop_the_group_after_any_run() {
+    on_ranks(2, |comm| {
+        let (me, peer) = (comm.rank(), 1 - comm.rank());
+        for lens in [[64, 64], [65, 65], [1024, 1024], [65, 1024], [1024, 0]] {
+            for runs in 1..=4 {
+                let mut buffers =
+                    [lens[me], lens[peer]].map(|len| Buffer::new(comm, Place::Own, &vec![0; len]));
+                let mut pair = ring(comm, &mut buffers);
+                for run in 0..runs {
+                    let [send, _] = pair.buffers_mut().unwrap();
+                    write(comm, send, &values(me, run, lens[me]));
+                    pair.run().unwrap();
+                    let [_, recv] = pair.buffers_mut().unwrap();
+                    assert!(read(comm, recv) == values(peer, run, lens[peer]), "run {run} with {lens:?}");
+                }
+            }
+        }
+    });
+}
+
 #[test]
 fn a_run_within_a_node_sends_no_message() {
     on_ranks_with(

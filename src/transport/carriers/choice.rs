@@ -10,7 +10,7 @@ pub(crate) const FUSED_BYTES: usize = 32 << 10;
 pub(crate) enum Path {
     /// One copy within this rank.
     Local,
-    /// The sender copies the data: inline after its offer, or for a prepared transfer into the receiver's inbox.
+    /// The sender copies the data: inline after its offer, or for a prepared transfer into shared memory.
     Eager,
     /// One copy out of the sender's memory, which the receiver maps.
     Mapped(ExportedRegion),

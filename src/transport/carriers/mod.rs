@@ -19,7 +19,7 @@ pub(crate) mod nccl;
 
 pub(crate) use carrier::{Bundle, Carrier, CarrierArgs, Keep, Report};
 pub(crate) use choice::{FUSED_BYTES, Path, PathInputs};
-pub(super) use ipc::link::{EAGER_BYTES, Envelope, Inbox, Link, Parcel, SlotLayout};
+pub(super) use ipc::link::{EAGER_BYTES, Envelope, Inbox, Link, Parcel, SlotLayout, TWO_WAY_BYTES};
 pub(crate) use ipc::{ExportedRegion, Ipc, IpcName};
 pub(crate) use mpi::{Library, MpiCarrier, MpiComm, Owner, Request, launcher};
 pub(crate) use nccl::{Call, Identity, Members, Nccl, Ticket, UniqueId, Verdict};

@@ -13,7 +13,7 @@ use super::protocol::{Piece, Protocol};
 use crate::device::Allocation;
 use crate::error::{Result, error};
 use crate::memory::{Copies, Region};
-use crate::transport::carriers::{FUSED_BYTES, Keep, Parcel};
+use crate::transport::carriers::{FUSED_BYTES, Keep, Parcel, TWO_WAY_BYTES};
 use crate::transport::counters::Counters;
 use crate::transport::engine::{Engine, NcclGroup, Permit};
 use crate::transport::transfer::{Direction, Key, Tag, Transfer};
@@ -226,13 +226,15 @@ impl<'a> OperationList<'a> {
 
     /// Adds the merged operations, once all pieces have been added.
     pub fn close(mut self, Bounces { copies, memory }: Bounces<'a>) -> Result<Program<'a>> {
-        let (setup, Program { operations, handshakes, each_run, mode, .. }) =
+        let (setup, Program { operations, neighbours, handshakes, each_run, mode, .. }) =
             (self.engine.setup(), &mut self.program);
         if !copies.is_empty() {
             let stream = copies.uses_device().then(|| setup.device.urgent_stream()).transpose()?;
             operations.push(Operation::Bounce { copies, stream });
         }
         for (neighbour, Eager { sends, receives }) in self.eager {
+            // Both ranks see alike whether the lengths are equal, and then each inbox has room for either parcel.
+            neighbours[neighbour].is_two_way = sends.len() == receives.len() && sends.len() >= TWO_WAY_BYTES;
             operations
                 .extend((!sends.is_empty()).then_some(Operation::EagerSend { neighbour, parcel: sends }));
             operations.extend(

@@ -9,6 +9,8 @@ pub(super) struct Neighbour<S = ShmSegment> {
     pub is_borrower: bool,
     /// Whether it copies to it, as the leader of a shared GPU does.
     pub is_writer: bool,
+    /// Whether the link becomes two-way, once all ranks have prepared.
+    pub is_two_way: bool,
     /// The operations of this rank that use its memory in a run, and how many of them have ended.
     pub tasks: usize,
     tasks_done: usize,
@@ -20,7 +22,7 @@ pub(super) struct GaveUp(pub usize);
 
 impl<S: Segment> Neighbour<S> {
     pub fn new(link: Link<S>) -> Self {
-        Self { link, is_borrower: false, is_writer: false, tasks: 0, tasks_done: 0 }
+        Self { link, is_borrower: false, is_writer: false, is_two_way: false, tasks: 0, tasks_done: 0 }
     }
 
     #[inline]

@@ -21,9 +21,9 @@ pub(super) type HandshakeIndex = usize;
 /// One that uses a peer's memory waits for the peer to lend it first, and releases it afterwards. One that comes
 /// `after` a handshake waits until its two ranks have agreed.
 pub(super) enum Operation<'a> {
-    /// Leaves the small pieces for a peer in its inbox.
+    /// Leaves the small pieces for a peer in an inbox.
     EagerSend { neighbour: NeighbourIndex, parcel: Parcel<'a> },
-    /// Takes a peer's small pieces from this rank's inbox.
+    /// Takes a peer's small pieces from an inbox.
     EagerReceive { neighbour: NeighbourIndex, parcel: Parcel<'a> },
     /// Fills the bounce buffers, and then lends this rank's memory. It needs a stream if it has device memory.
     Bounce { copies: Copies<'a>, stream: Option<Stream> },

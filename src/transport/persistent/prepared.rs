@@ -100,6 +100,15 @@ impl<'a> Prepared<'a> {
         }
     }
 
+    /// Says that all ranks have prepared theirs. It must come before the first run.
+    pub fn confirm(&mut self) {
+        let context = &mut self.executor.context;
+        self.owes_an_end = context.is_group;
+        for neighbour in context.neighbours.iter_mut().filter(|neighbour| neighbour.is_two_way) {
+            neighbour.link.make_two_way();
+        }
+    }
+
     /// Whether a run moves only while the engine is advanced.
     pub fn needs_engine(&self) -> bool {
         self.needs_engine
@@ -189,11 +198,6 @@ impl<'a> Prepared<'a> {
 
 /// As a phase of a group.
 impl Prepared<'_> {
-    /// Says that all ranks have prepared the group, so that each will tell its peers when it ends it.
-    pub fn confirm(&mut self) {
-        self.owes_an_end = true;
-    }
-
     /// Ends the group for good, and cancels a run that is under way. False while this rank has to finish what it is
     /// committed to. An error has poisoned the engine.
     pub fn stop(&mut self, deadline: &mut Deadline) -> Result<bool> {

@@ -48,7 +48,7 @@ pub(super) enum Protocol {
     Copy {
         by: usize,
     },
-    /// Two copies, through the receiver's inbox.
+    /// Two copies, through an inbox in shared memory.
     Eager,
     /// The receiver reads the sender's private memory.
     CrossMemory,

@@ -4,8 +4,10 @@
 //! The envelopes hold each rank's call and its term of the [`balance`], so after this one trip all ranks know whether
 //! the whole call is right. Only a rank that has lent memory waits again, until that is released.
 //!
-//! No slot is overrun. The calls that succeed use the two slots in turn, and a rank posts for one only after it has
-//! finished with the last. After any other call, all ranks vote on the general path before they post again.
+//! No piece is overwritten before it has been read. The calls that succeed have even and odd runs in turn, and a rank posts
+//! for one only after it has finished with the last. So once a call has succeeded, both ranks of a pair are done with all
+//! earlier ones. The next piece goes where an earlier call's lay, or where this rank has just read. After a call that does
+//! not succeed, all ranks vote on the general path before they post again.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -58,7 +60,7 @@ impl<S: Segment> Mesh<S> {
         Self { links, me, successes: 0.into() }
     }
 
-    /// A link picks its slot by the lowest bit of the run.
+    /// A link picks its slot, and the inbox for a long piece, by the lowest bit of the run.
     #[inline]
     fn run_of(&self, number: u64) -> u64 {
         2 * (number + 1) + self.successes.load(Relaxed) % 2
@@ -203,8 +205,8 @@ mod tests {
         }
     }
 
-    /// Two ranks make `calls` calls with pieces of `words` words, and write their memory again after each.
-    fn check_calls(calls: u64, words: usize) {
+    /// Two ranks make a call for each of `lens`, with pieces of so many words, and write their memory again after each.
+    fn check_calls(lens: &'static [usize]) {
         static SUCCEEDED: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
         let before = SUCCEEDED.load(Relaxed);
         check(move || {
@@ -213,7 +215,7 @@ mod tests {
                 let node = ModelNode { mesh: Mesh::new(vec![link], me), private: private.clone() };
                 move || {
                     let value = |rank: usize, number: u64| 10 * number + rank as u64;
-                    for number in 1..=calls {
+                    for (number, &words) in (1..).zip(lens) {
                         let (sent, mut received) = (vec![value(me, number); words], vec![0u64; words]);
                         node.private.flag(8 * me).store(sent[0], Relaxed);
                         let sends = &[(1 - me, Region::of(bytemuck::cast_slice(&sent)))];
@@ -237,7 +239,10 @@ mod tests {
 
     #[test]
     fn a_call_gives_the_right_data_or_fails() {
-        check_calls(3, 1);
-        check_calls(1, EAGER_BYTES / 8 + 1);
+        const LONG: usize = Link::LONG_WORDS;
+        check_calls(&[1, 1, 1]);
+        check_calls(&[LONG, LONG, LONG]);
+        check_calls(&[LONG, 1, LONG]);
+        check_calls(&[EAGER_BYTES / 8 + 1]);
     }
 }

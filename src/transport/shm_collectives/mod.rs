@@ -91,6 +91,12 @@ impl ShmCollectives {
         Ok(Self { mesh: Mesh::new(links, me), processes, members })
     }
 
+    /// Says that all ranks have made theirs. It must come before the first call.
+    pub fn confirmed(mut self) -> Self {
+        self.mesh.links.iter_mut().for_each(Link::make_two_way);
+        self
+    }
+
     /// Exchanges the pieces. False, on all ranks, if the general path must.
     pub fn exchange(
         &self,

@@ -3,13 +3,17 @@
 //! Prepared exchanges and the shared-memory collectives both use it. They go in numbered *runs*, and in a run a piece
 //! travels in one of two ways:
 //!
-//! - **Eagerly.** The sender copies it into a *slot* of the receiver's *inbox*, and the receiver copies it out.
+//! - **Eagerly.** The sender copies it into a *slot* of an *inbox*, as a rule the receiver's, and the receiver copies it out.
 //! - **By rendezvous.** The owner *lends* its memory, the peer copies straight from or to it, and then *releases* it.
 //!   An owner that times out *revokes* the loan without waiting. So the peer checks the loan again after its copy.
 //!   A write cannot be undone in that way, so a peer *claims* the memory first, and an owner must *withdraw* it before
 //!   that or else wait.
 //!
-//! Each rank has an inbox for the other on its own segment. Every flag in it holds the number of a run:
+//! On a *two-way* link, both ranks send in every run. There a piece over 512 bytes lies in the first slot of the receiver's inbox
+//! in even runs, and of the sender's in odd runs. So each rank writes the buffer that it has just read, which is still in its
+//! cache. That can halve the time of a run. The piece's flag is in the receiver's inbox all the same.
+//!
+//! Each rank has an inbox for the other on its own segment. Every flag in it but the last holds the number of a run:
 //!
 //! | Flag | Written by | Says |
 //! |---|---|---|
@@ -17,12 +21,15 @@
 //! | `RELEASED` | the peer | it has finished with this rank's memory |
 //! | `CLAIMED` | both, by compare-and-swap | this rank may write the peer's memory |
 //! | `TAKEN` | this rank | it has emptied the slot |
-//! | a slot's first word | the peer | the slot holds its piece |
+//! | a slot's first word | the peer | its piece can be read |
+//! | `LEFT` | the peer | it has dropped a two-way link |
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::departure::{Departure, LeftFlag};
 use crate::memory::{Flag, Region, Segment, ShmSegment};
+use crate::transport::transfer::Direction;
 
 /// Up to this size, two copies through a slot cost less than the system call that reads a peer's private memory.
 pub(crate) const EAGER_BYTES: usize = 8 << 10;
@@ -32,6 +39,7 @@ const LINE: usize = 128;
 const LENT: usize = 0;
 const RELEASED: usize = 8;
 const CLAIMED: usize = 16;
+const LEFT: usize = 24;
 const TAKEN: usize = LINE;
 const FIRST_SLOT: usize = 2 * LINE;
 /// With two slots a sender that also receives never waits for one.
@@ -43,6 +51,8 @@ const SIGNATURE: usize = 24;
 const BALANCE: usize = 32;
 /// A piece up to this size is fetched while its flag is polled, so that the two cache misses overlap.
 const PREFETCHED_BYTES: usize = 512;
+/// From this size, a piece changes inboxes on a two-way link. A shorter one gains nothing by it.
+pub(crate) const TWO_WAY_BYTES: usize = PREFETCHED_BYTES + 1;
 /// No run has this number.
 const REVOKED: u64 = u64::MAX;
 
@@ -71,6 +81,10 @@ impl<'a> Parcel<'a> {
             Region::append(&mut self.parts, part);
             self.len += part.len();
         }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
     }
 
     pub fn is_empty(&self) -> bool {
@@ -148,12 +162,14 @@ pub(crate) struct Link<S = ShmSegment> {
     theirs: Inbox<S>,
     /// The peer is known to have emptied its slots up to this run.
     taken: u64,
+    is_two_way: bool,
+    _departure: Option<Departure>,
 }
 
 /// The rendezvous.
 impl<S: Segment> Link<S> {
     pub fn new(peer: usize, own: Inbox<S>, theirs: Inbox<S>) -> Self {
-        Self { peer, own, theirs, taken: 0 }
+        Self { peer, own, theirs, taken: 0, is_two_way: false, _departure: None }
     }
 
     /// Lets the peer use this rank's memory.
@@ -208,11 +224,26 @@ impl<S: Segment> Link<S> {
 
 /// The slots.
 impl<S: Segment> Link<S> {
-    /// Leaves a piece in the peer's inbox, with an envelope if its layout has them.
+    /// The segment, and the offset in it, of this run's piece of `len` bytes.
+    #[inline(always)]
+    fn place(&self, direction: Direction, run: u64, len: usize) -> (&S, usize) {
+        let (sender, receiver) = match direction {
+            Direction::Send => (&self.own, &self.theirs),
+            Direction::Receive => (&self.theirs, &self.own),
+        };
+        if self.is_two_way && len >= TWO_WAY_BYTES {
+            let inbox = if run.is_multiple_of(2) { receiver } else { sender };
+            (&inbox.segment, inbox.piece(0, len))
+        } else {
+            (&receiver.segment, receiver.piece(run, len))
+        }
+    }
+
+    /// Leaves a piece for the peer, with an envelope if its layout has them.
     ///
     /// # Safety
     /// `piece` must be contiguous host memory that fits a slot and that nothing is writing. The peer must have
-    /// finished with this run's slot.
+    /// finished with this run's slot. On a two-way link, this rank must have finished with the peer's earlier pieces.
     #[inline(always)]
     pub unsafe fn post(&self, run: u64, envelope: Option<Envelope>, piece: Region<'_>) {
         let (segment, slot) = (&self.theirs.segment, self.theirs.slot(run));
@@ -223,8 +254,9 @@ impl<S: Segment> Link<S> {
                 segment.flag(slot + field).store(value, Relaxed);
             }
         }
+        let (buffer, offset) = self.place(Direction::Send, run, piece.len());
         // SAFETY: passed on to the caller.
-        unsafe { segment.write(self.theirs.piece(run, piece.len()), piece) };
+        unsafe { buffer.write(offset, piece) };
         segment.flag(slot).publish(run);
     }
 
@@ -247,8 +279,9 @@ impl<S: Segment> Link<S> {
     /// `piece` must be contiguous host memory of that length that nothing else is using.
     #[inline]
     pub unsafe fn read(&self, run: u64, piece: Region<'_>) {
+        let (segment, offset) = self.place(Direction::Receive, run, piece.len());
         // SAFETY: the caller vouches for the piece, and the peer leaves the slot alone until told.
-        unsafe { self.own.segment.read(self.own.piece(run, piece.len()), piece) };
+        unsafe { segment.read(offset, piece) };
     }
 
     /// Whether the peer has emptied this run's slot.
@@ -260,7 +293,8 @@ impl<S: Segment> Link<S> {
     /// False if the slot is still full.
     ///
     /// # Safety
-    /// The parcel must fit a slot, and nothing may be writing it.
+    /// The parcel must fit a slot, and nothing may be writing it. On a two-way link, this rank must have taken the peer's
+    /// parcel of the run before.
     #[inline]
     pub unsafe fn put(&mut self, run: u64, parcel: &Parcel<'_>) -> bool {
         if self.taken + SLOTS < run {
@@ -269,13 +303,13 @@ impl<S: Segment> Link<S> {
                 return false;
             }
         }
-        let (segment, mut offset) = (&self.theirs.segment, self.theirs.piece(run, parcel.len));
+        let (segment, mut offset) = self.place(Direction::Send, run, parcel.len);
         for &part in &parcel.parts {
             // SAFETY: the caller vouches for the parcel, and the peer has finished with the slot.
             unsafe { segment.write(offset, part) };
             offset += part.len();
         }
-        segment.flag(self.theirs.slot(run)).publish(run);
+        self.theirs.segment.flag(self.theirs.slot(run)).publish(run);
         true
     }
 
@@ -285,7 +319,7 @@ impl<S: Segment> Link<S> {
     /// The parcel must be as long as the peer's, and nothing else may be using it.
     #[inline]
     pub unsafe fn take(&mut self, run: u64, parcel: &Parcel<'_>) -> bool {
-        let (segment, mut offset) = (&self.own.segment, self.own.piece(run, parcel.len));
+        let (segment, mut offset) = self.place(Direction::Receive, run, parcel.len);
         if parcel.len <= PREFETCHED_BYTES {
             segment.prefetch(offset, parcel.len);
         }
@@ -305,36 +339,51 @@ impl<S: Segment> Link<S> {
 }
 
 impl Link {
+    /// Makes it two-way. Each inbox must have room for both ranks' pieces.
+    ///
+    /// Both ranks must call this before the first run, and only once they know that the other has its link. Otherwise the
+    /// [`Departure`] would keep an inbox for good.
+    pub fn make_two_way(&mut self) {
+        let left = |inbox: &Inbox| LeftFlag { segment: inbox.segment.clone(), offset: inbox.offset + LEFT };
+        self._departure = Some(Departure { own: left(&self.own), theirs: left(&self.theirs) });
+        self.is_two_way = true;
+    }
+
     /// The piece of `len` bytes that the peer has been seen to post, where it lies.
     #[inline]
     pub fn posted(&self, run: u64, len: usize) -> Region<'_> {
-        let start = self.own.piece(run, len);
-        self.own.segment.region(start..start + len)
+        let (segment, start) = self.place(Direction::Receive, run, len);
+        segment.region(start..start + len)
     }
 }
 
 #[cfg(test)]
 impl Link<crate::memory::model::ModelSegment> {
-    /// Both ends of a link between ranks 0 and 1, for loom. Only the first word of a piece can be posted.
+    /// The words in a piece that changes inboxes.
+    pub const LONG_WORDS: usize = TWO_WAY_BYTES.div_ceil(8);
+
+    /// Both ends of a two-way link between ranks 0 and 1, for loom. Only the first word of a piece travels, and a piece has one
+    /// word or [`LONG_WORDS`](Self::LONG_WORDS).
     pub fn model() -> [Self; 2] {
-        let layout = SlotLayout { eager: 8, ..SlotLayout::WITH_ENVELOPES };
+        let layout = SlotLayout::WITH_ENVELOPES;
         let slots = [FIRST_SLOT, FIRST_SLOT + layout.slot_len()];
         let in_slots = slots
             .map(|slot| [0, ADDRESS, LEN, SIGNATURE, BALANCE, layout.header].map(|field| slot + field))
             .concat();
-        let words = [&[LENT, RELEASED, CLAIMED, TAKEN][..], &in_slots].concat();
+        let words = [&[LENT, RELEASED, CLAIMED, TAKEN, FIRST_SLOT + LINE][..], &in_slots].concat();
         let segments = [(); 2].map(|()| Arc::new(crate::memory::model::ModelSegment::new(words.clone())));
         let inbox = |rank: usize| Inbox::new(segments[rank].clone(), 0, layout);
-        [0, 1].map(|rank| Link::new(1 - rank, inbox(rank), inbox(1 - rank)))
+        [0, 1].map(|rank| Link { is_two_way: true, ..Link::new(1 - rank, inbox(rank), inbox(1 - rank)) })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use bytemuck::{cast_slice, cast_slice_mut};
     use loom::thread::spawn;
 
     use super::*;
-    use crate::memory::model::{check, wait_until};
+    use crate::memory::model::{ModelSegment, check, wait_until};
 
     fn parcel(word: Region<'_>) -> Parcel<'_> {
         Parcel { parts: vec![word], len: word.len() }
@@ -357,5 +406,54 @@ mod tests {
             }
             sending.join().unwrap();
         });
+    }
+
+    #[test]
+    fn two_ranks_on_a_two_way_link_read_each_others_pieces() {
+        check(|| {
+            let exchange = |mut link: Link<ModelSegment>| {
+                let (me, peer) = (1 - link.peer as u64, link.peer as u64);
+                for run in 1..=3 {
+                    let (sent, mut received) = ([10 * run + me; Link::LONG_WORDS], [0u64; Link::LONG_WORDS]);
+                    // SAFETY, for both blocks: each piece is a local array.
+                    wait_until(|| unsafe { link.put(run, &parcel(Region::of(cast_slice(&sent)))) });
+                    wait_until(|| unsafe {
+                        link.take(run, &parcel(Region::of_mut(cast_slice_mut(&mut received))))
+                    });
+                    assert_eq!(received[0], 10 * run + peer);
+                }
+            };
+            let [first, second] = Link::model();
+            let other = spawn(move || exchange(second));
+            exchange(first);
+            other.join().unwrap();
+        });
+    }
+
+    /// Both ends of a two-way link, within this process.
+    fn two_way_pair() -> [Link; 2] {
+        let layout = SlotLayout::without_envelopes(EAGER_BYTES);
+        let [(first, first_name), (second, second_name)] =
+            [(); 2].map(|()| ShmSegment::new(layout.inbox_len()).unwrap());
+        [(1, first, second_name), (0, second, first_name)].map(|(peer, own, theirs)| {
+            let inbox = |segment| Inbox::new(Arc::new(segment), 0, layout);
+            let mut link = Link::new(peer, inbox(own), inbox(ShmSegment::join(theirs).unwrap()));
+            link.make_two_way();
+            link
+        })
+    }
+
+    #[test]
+    fn a_piece_outlives_its_senders_link_and_its_memory_is_freed_later() {
+        let [mut sender, mut receiver] = two_way_pair();
+        let segments = [&sender, &receiver].map(|link| Arc::downgrade(&link.own.segment));
+        let (sent, mut received) = ([7; EAGER_BYTES], [0; EAGER_BYTES]);
+        // SAFETY, for both blocks: each piece is a local array.
+        assert!(unsafe { sender.put(1, &parcel(Region::of(&sent))) });
+        drop(sender);
+        assert!(unsafe { receiver.take(1, &parcel(Region::of_mut(&mut received))) });
+        assert_eq!(received, sent);
+        drop(receiver);
+        assert!(segments.iter().all(|segment| segment.strong_count() == 0));
     }
 }

@@ -6,6 +6,7 @@
 //! | this one | Copies the transfers that the engine has matched |
 //! | `claims` | Decides whether such a transfer is read or withdrawn |
 //! | `link` | The shared-memory protocol for exchanges that need no matching |
+//! | `departure` | Keeps a link's inbox alive while the peer may read it |
 //! | `loans` | Keeps the library's memory alive while a peer has it mapped |
 //! | `exports` | Lends the program's own device memory, and notices when that is freed |
 //! | `mapping_cache` | Keeps the mappings of such memory open between transfers |
@@ -13,6 +14,7 @@
 //! | `send_copies` | Bounces device memory that cannot be mapped through the library's |
 
 mod claims;
+mod departure;
 mod exports;
 pub(super) mod link;
 mod loans;
