@@ -36,7 +36,7 @@ check-release record-release:
 # Sizes past 32 bits. They need 12 GB of memory and 5 GB of disk.
 test-slow:
 	@scripts/install-packages test
-	cargo test --locked --test suite -- --ignored --test-threads 1
+	DEADLINE=1200 cargo test --locked --test suite -- --ignored --test-threads 1
 	RANKWEAVE_TEST_SLOW=1 $(JOB_TESTS) test_files.py -k over_2_gib
 
 # The tests and benchmarks on this machine's NVIDIA or AMD GPUs.

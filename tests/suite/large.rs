@@ -79,9 +79,11 @@ fn a_tile_of_more_than_2_to_the_31_elements() {
         let b = DistMatrix::from_fn(comm, &layout([2, n]), |l, j| value(j, l + 2)).unwrap();
         let mut c = DistMatrix::zeros(comm, &layout([n, n])).unwrap();
         Gemm::new().run_checked(&a, &b, &mut c).unwrap();
-        let (a, b) = (a.to_local().unwrap(), b.to_local().unwrap());
+        // Indexing an ndarray this often would take minutes in a debug build.
+        let [a0, a1, b0, b1] = [0, 1, 2, 3].map(|l| Vec::from_iter((0..n).map(|i| value(i, l))));
         assert_each(comm, c.tile(), |index| {
-            a[[index / n, 0]] * b[[0, index % n]] + a[[index / n, 1]] * b[[1, index % n]]
+            let (i, j) = (index / n, index % n);
+            a0[i] * b0[j] + a1[i] * b1[j]
         });
     });
 }
