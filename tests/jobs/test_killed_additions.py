@@ -1,6 +1,8 @@
 """What a file held before an addition is whole, wherever that is interrupted."""
 
+import fcntl
 import shutil
+import time
 
 import h5py
 import numpy as np
@@ -32,6 +34,17 @@ class InterruptedAdditions(ScriptTest):
             is_old = name in old and values.shape == old[name].shape
             self.assert_same(values, (old if is_old else new)[name])
 
+    def wait_until_unlocked(self):
+        """mpirun may return before the ranks that it has killed are gone, and one of them has locked the file."""
+        deadline = time.monotonic() + 30
+        with self.out.open("rb") as file:
+            while True:
+                try:
+                    return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    self.assertLess(time.monotonic(), deadline, "a rank has outlived its job")
+                    time.sleep(0.01)
+
     def test_a_rank_is_killed_at_each_of_its_writes(self):
         (old, new), shim = self.make_old(), self.preload("interrupt_add.c")
         original, adding, endings = self.out.read_bytes(), self.lines, set()
@@ -41,6 +54,7 @@ class InterruptedAdditions(ScriptTest):
                 self.lines = adding
                 if self.try_script(**shim, AT_RANK=rank, KILL_AT=step).returncode == 0:
                     break
+                self.wait_until_unlocked()
                 self.assert_between(self.out, old, new)
                 counts_as_made = (self.folder / ".out.h5.redo").exists()
                 endings.add((rank, counts_as_made))
