@@ -27,7 +27,7 @@ struct Nest {
     unsigned end;
 };
 
-struct Call {
+struct CopyArguments {
     Nest nests[NESTS];
     u64 count;
 };
@@ -106,7 +106,7 @@ __device__ void move_tile(const Nest& nest, unsigned tile, Bytes16* square) {
 }
 
 // Four blocks on a multiprocessor keep enough loads in flight.
-extern "C" __global__ void __launch_bounds__(THREADS, 4) strided_copy(const Call call) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) strided_copy(const CopyArguments call) {
     // The extra column keeps the threads that read a column out of each other's banks.
     __shared__ Bytes16 square[SIDE * (SIDE + 1)];
     unsigned tile = blockIdx.x, start = 0;

@@ -36,7 +36,7 @@ struct RowSpan {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Call {
+struct BlendArguments {
     from: DeviceRect,
     to: DeviceRect,
     spans: usize,
@@ -80,7 +80,7 @@ impl Blend {
         let on_host = Region::of(bytemuck::cast_slice(&spans));
         let uploaded = to.region.on_device().then(|| Allocation::copy_of(device, on_host)).transpose()?;
         device.stream_for(to.region)?.scope(|queue| {
-            let call = Call {
+            let call = BlendArguments {
                 from: queue.rect(from.region)?,
                 to: queue.rect(to.region)?,
                 spans: queue.rect(uploaded.as_ref().map_or(on_host, Allocation::region))?.address,
@@ -96,7 +96,7 @@ impl Blend {
     }
 }
 
-impl Call {
+impl BlendArguments {
     /// # Safety
     /// As for [`BuiltIn::run_on_host`].
     unsafe fn blend_row<T: Scalar>(&self, row: usize) {
@@ -137,7 +137,7 @@ impl Call {
     }
 }
 
-impl BuiltIn for Call {
+impl BuiltIn for BlendArguments {
     fn function(&self) -> Function {
         let source = concat!(include_str!("../../kernels/rect.cu"), include_str!("../../kernels/blend.cu"));
         Function { source, options: Vec::new(), name: "blend", cuda_target: None }
@@ -166,6 +166,6 @@ mod tests {
 
     #[test]
     fn the_kernels_compile() {
-        Call::zeroed().function().assert_compiles();
+        BlendArguments::zeroed().function().assert_compiles();
     }
 }

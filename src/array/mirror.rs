@@ -30,10 +30,10 @@ impl Mirror {
         let is_capped = matrix.region.on_device() && !matrix.region.is_empty();
         let room = if is_capped { comm.device().available_memory() / 4 } else { usize::MAX };
         let agreement = Agreement {
-            least: room.min(DIAGONAL_BYTES).min(comm.limits().slab) as u64,
+            min: room.min(DIAGONAL_BYTES).min(comm.limits().slab) as u64,
             ..Agreement::default()
         };
-        let room = progress::block_on(comm.vote(comm.next_key(), "mirror", Ok(agreement)))?.least as usize;
+        let room = progress::block_on(comm.vote(comm.next_key(), "mirror", Ok(agreement)))?.min as usize;
         self.complete(matrix, 0..len, (room / matrix.size).isqrt().max(1))
     }
 

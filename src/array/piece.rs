@@ -118,8 +118,8 @@ impl<'a> Piece<'a> {
         })();
         let call =
             format!("an array of {cut}, with {}-byte elements and {ghosts:?} ghost cells", memory.size);
-        let agreement = fits.map(|()| Agreement { least: proposal(&memory), ..Agreement::default() });
-        let least = progress::block_on(comm.vote(comm.next_key(), &call, agreement))?.least;
+        let agreement = fits.map(|()| Agreement { min: proposal(&memory), ..Agreement::default() });
+        let least = progress::block_on(comm.vote(comm.next_key(), &call, agreement))?.min;
         let order = proposed_order(least, ghosts.len());
         Ok(Self { comm: comm.clone(), cut: cut.clone(), memory, ghosts: ghosts.into(), order })
     }

@@ -183,8 +183,8 @@ pub(super) fn assign(from: &Tile<'_>, to: &Tile<'_>, is_transposing: bool) -> Re
     };
     // All ranks must cut the same bands, so they use the least room of any rank. Only three quarters of it count,
     // because the memory pool may return a block that is a quarter larger than the request.
-    let agreement = Agreement { least: (room(from).min(room(to)) / 4 * 3) as u64, ..Agreement::default() };
-    let room = progress::block_on(comm.vote(key, "redistribute", Ok(agreement)))?.least as usize;
+    let agreement = Agreement { min: (room(from).min(room(to)) / 4 * 3) as u64, ..Agreement::default() };
+    let room = progress::block_on(comm.vote(key, "redistribute", Ok(agreement)))?.min as usize;
     let bands = |elements| slabs(shape, elements).map(|band| band.map(GlobalRange::new));
     let fits =
         |band| scratch(&from.layout.slice(band), &target.slice(band), from.size, is_transposing) <= room;

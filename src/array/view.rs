@@ -77,15 +77,15 @@ impl<'a> Stored<'a> {
         let agreement = orders.as_ref().map_err(Clone::clone).map(|orders| {
             let mut agreement = Agreement::default();
             if orders.row_major.is_none() {
-                agreement.any |= NO_ROW_MAJOR;
+                agreement.flags |= NO_ROW_MAJOR;
             }
             if orders.column_major.is_none() {
-                agreement.any |= NO_COLUMN_MAJOR;
+                agreement.flags |= NO_COLUMN_MAJOR;
             }
             agreement
         });
         let call = format!("a view of {layout}, with {size}-byte elements");
-        let flags = progress::block_on(comm.vote(comm.next_key(), &call, agreement))?.any;
+        let flags = progress::block_on(comm.vote(comm.next_key(), &call, agreement))?.flags;
         let (region, is_transposed) = match orders {
             Ok(Orders { row_major: Some(region), .. }) if flags & NO_ROW_MAJOR == 0 => (region, false),
             Ok(Orders { column_major: Some(region), .. }) if flags & NO_COLUMN_MAJOR == 0 => (region, true),

@@ -190,8 +190,8 @@ impl<'a> BoundSchedule<'a> {
     }
 
     async fn holds_everywhere(&self, comm: &Comm, holds_here: bool) -> Result<bool> {
-        let agreement = Agreement { least: holds_here.into(), ..Agreement::default() };
-        Ok(comm.vote(self.key, "prepare", Ok(agreement)).await?.least == 1)
+        let agreement = Agreement { min: holds_here.into(), ..Agreement::default() };
+        Ok(comm.vote(self.key, "prepare", Ok(agreement)).await?.min == 1)
     }
 
     /// Runs the schedule once, as a future that can overlap with other work.

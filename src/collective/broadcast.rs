@@ -94,13 +94,13 @@ pub(super) async fn set_up_broadcast<'a>(
 ) -> Result<BoundSchedule<'a>> {
     let is_in_vote = moves == Moves::Now && data.len() <= MOST_IN_VOTE && is_on_host(&data);
     let own = comm.check_rank("root", root).and(comm.device().check_owns(data)).map(|()| Agreement {
-        any: if is_in_vote { 0 } else { DATA_STAYS },
+        flags: if is_in_vote { 0 } else { DATA_STAYS },
         // SAFETY, here and below: the call has borrowed the data, and it is host memory.
-        notice: (is_in_vote && comm.rank() == root).then(|| unsafe { bytes_of(data) }),
+        message_to_all: (is_in_vote && comm.rank() == root).then(|| unsafe { bytes_of(data) }),
         ..Agreement::default()
     });
     let agreement = comm.vote(key, &broadcast_call(root, data), own).await?;
-    if let (0, [(_, bytes)]) = (agreement.any, &agreement.parcels[..]) {
+    if let (0, [(_, bytes)]) = (agreement.flags, &agreement.messages[..]) {
         if comm.rank() != root {
             unsafe { fill_from(data, bytes) };
         }

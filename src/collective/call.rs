@@ -17,6 +17,7 @@ use crate::memory::{Region, Strided};
 use crate::plan::Plan;
 use crate::transport::Key;
 
+/// A collective call with its arguments, as a group records it.
 pub(crate) enum Call<'a> {
     Barrier,
     Broadcast {

@@ -70,7 +70,7 @@ fn delegate(
         if buffers.send.on_device() && buffers.recv.on_device() { ON_DEVICES } else { ANYWHERE }
     });
     let least =
-        progress::block_on(comm.vote(key, call, Ok(Agreement { least, ..Agreement::default() })))?.least;
+        progress::block_on(comm.vote(key, call, Ok(Agreement { min: least, ..Agreement::default() })))?.min;
     let Some(SendRecv { send, recv }) = buffers.filter(|_| least != UNSUITED) else { return Ok(false) };
     let (len, slab) = (send.len().max(recv.len()), comm.limits().slab.next_multiple_of(8));
     let by_mpi = |send, recv| {

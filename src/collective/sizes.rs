@@ -56,13 +56,13 @@ impl Traffic {
     }
 
     fn to_agreement(self) -> Agreement {
-        let any = if self.is_on_device { IS_ON_DEVICE } else { 0 };
-        Agreement { most_bytes: self.largest, most_peers: self.peers, any, ..Agreement::default() }
+        let flags = if self.is_on_device { IS_ON_DEVICE } else { 0 };
+        Agreement { most_bytes: self.largest, most_peers: self.peers, flags, ..Agreement::default() }
     }
 
     /// The maximum of all ranks' traffic, field by field.
     fn from_agreement(agreement: &Agreement) -> Self {
-        let is_on_device = agreement.any & IS_ON_DEVICE != 0;
+        let is_on_device = agreement.flags & IS_ON_DEVICE != 0;
         Self { largest: agreement.most_bytes, peers: agreement.most_peers, is_on_device }
     }
 }
@@ -76,11 +76,11 @@ pub(super) async fn announce(
     sent: Result<(&Sizes, Traffic)>,
 ) -> Result<(Sizes, Traffic)> {
     let agreement = sent.map(|(sizes, traffic)| Agreement {
-        parcels: sizes.iter().map(|(peer, size)| (*peer, encode(size))).collect(),
+        messages: sizes.iter().map(|(peer, size)| (*peer, encode(size))).collect(),
         ..traffic.to_agreement()
     });
     let agreement = comm.vote(key, call, agreement).await?;
-    let coming = agreement.parcels.iter().map(|(peer, size)| Ok((*peer, decode(size)?)));
+    let coming = agreement.messages.iter().map(|(peer, size)| Ok((*peer, decode(size)?)));
     Ok((coming.collect::<Result<_>>()?, Traffic::from_agreement(&agreement)))
 }
 
@@ -117,11 +117,11 @@ impl SizedCall<'_> {
         if agreement.sum != 0 {
             return Err(self.explain(comm, key, pieces).await);
         }
-        let (traffic, has_moved) = (Traffic::from_agreement(&agreement), agreement.any & DATA_STAYS == 0);
+        let (traffic, has_moved) = (Traffic::from_agreement(&agreement), agreement.flags & DATA_STAYS == 0);
         if has_moved {
-            let coming = agreement.parcels.iter().map(|(peer, bytes)| (*peer, bytes.len())).collect();
+            let coming = agreement.messages.iter().map(|(peer, bytes)| (*peer, bytes.len())).collect();
             comm.or_poison(self.check_expected(comm, &coming, &pieces.recv))?;
-            for ((_, piece), (_, bytes)) in not_empty(&pieces.recv).zip(&agreement.parcels) {
+            for ((_, piece), (_, bytes)) in not_empty(&pieces.recv).zip(&agreement.messages) {
                 // SAFETY: the call has borrowed the piece, and it is host memory.
                 unsafe { fill_from(*piece, bytes) };
             }
@@ -138,10 +138,10 @@ impl SizedCall<'_> {
         let sent = send.iter().map(|(_, piece)| piece.len()).fold(0, usize::saturating_add);
         if self.moves == Moves::Now && sent <= MOST_IN_VOTE && all.all(|piece| is_on_host(&piece)) {
             // SAFETY: the call has borrowed the pieces, and they are host memory.
-            agreement.parcels =
+            agreement.messages =
                 not_empty(send).map(|(peer, piece)| (*peer, unsafe { bytes_of(*piece) })).collect();
         } else {
-            agreement.any |= DATA_STAYS;
+            agreement.flags |= DATA_STAYS;
         }
         Ok(agreement)
     }

@@ -28,18 +28,20 @@ pub(super) async fn wire<'a>(
     let peers = sends.iter().chain(receives).map(|(peer, _)| *peer).chain(team.iter().copied());
     let ranks: FxHashMap<_, _> = peers.map(|rank| (comm.member(rank), rank)).collect();
     let agreement = builder.as_ref().map_err(Clone::clone).map(|builder| Agreement {
-        parcels: builder.peer_infos().iter().map(|(member, info)| (ranks[member], encode(info))).collect(),
+        messages: builder.peer_infos().iter().map(|(member, info)| (ranks[member], encode(info))).collect(),
         ..Agreement::default()
     });
     let agreement = comm.vote(key, CALL, agreement).await?;
-    let peer_infos = agreement.parcels.iter().map(|(rank, info)| Ok((comm.member(*rank), decode(info)?)));
+    let peer_infos = agreement.messages.iter().map(|(rank, info)| Ok((comm.member(*rank), decode(info)?)));
     let (mut builder, peer_infos) = (builder?, peer_infos.collect::<Result<BTreeMap<usize, PeerInfo>>>());
     let refused = peer_infos.as_ref().map_err(Clone::clone).and_then(|peer_infos| builder.map(peer_infos));
-    let agreement = refused
-        .map(|own| Agreement { notice: (!own.is_empty()).then(|| encode(&own)), ..Agreement::default() });
+    let agreement = refused.map(|own| Agreement {
+        message_to_all: (!own.is_empty()).then(|| encode(&own)),
+        ..Agreement::default()
+    });
     let mut unmappable = Unmappable::default();
-    for (_, notice) in comm.vote(key, CALL, agreement).await?.parcels {
-        unmappable.merge(comm.or_poison(decode(&notice))?);
+    for (_, message) in comm.vote(key, CALL, agreement).await?.messages {
+        unmappable.merge(comm.or_poison(decode(&message))?);
     }
     let prepared = builder.finish(peer_infos?, &unmappable, Mode::Exchange { key, permit: permit.cloned() });
     let mut prepared = comm.confirm(key, CALL, prepared).await?.prepared;

@@ -37,10 +37,10 @@ impl Comm {
         call: &str,
         value: Result<Option<T>>,
     ) -> Result<Vec<T>> {
-        let agreement =
-            value.map(|value| Agreement { notice: value.as_ref().map(encode), ..Agreement::default() });
+        let agreement = value
+            .map(|value| Agreement { message_to_all: value.as_ref().map(encode), ..Agreement::default() });
         let agreement = progress::block_on(self.vote(self.next_key(), call, agreement))?;
-        agreement.parcels.iter().map(|(_, bytes)| decode(bytes)).collect()
+        agreement.messages.iter().map(|(_, bytes)| decode(bytes)).collect()
     }
 
     /// Has rank 0 do `work`, and gives every rank the outcome.

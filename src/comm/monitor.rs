@@ -40,8 +40,8 @@ impl Comm {
         let own =
             self.monitor().trace.lock().take().ok_or_else(|| error!(Invalid, "no trace has been started"));
         let agreement =
-            own.map(|trace| Agreement { parcels: vec![(0, encode(&trace.spans))], ..Agreement::default() });
-        let all = progress::block_on(self.vote(self.next_key(), "write_trace", agreement))?.parcels;
+            own.map(|trace| Agreement { messages: vec![(0, encode(&trace.spans))], ..Agreement::default() });
+        let all = progress::block_on(self.vote(self.next_key(), "write_trace", agreement))?.messages;
         self.on_first("write_trace", || {
             let ranks =
                 all.iter().map(|(rank, spans)| Ok((*rank, decode(spans)?))).collect::<Result<Vec<_>>>()?;

@@ -2,7 +2,7 @@
 //! call and that none has an error, and exchange small values: counts, or the call's own data.
 //!
 //! It is a dissemination algorithm. In round k a rank sends what it knows to the rank 2^k above it, so ⌈log₂ P⌉ rounds
-//! reach all. A parcel for one rank moves in the rounds whose bits are set in its distance (Bruck's algorithm).
+//! reach all. A message for one rank moves in the rounds whose bits are set in its distance (Bruck's algorithm).
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,32 +16,32 @@ use crate::transport::{Engine, Key, decode, encode};
 #[derive(Debug)]
 pub(crate) struct Agreement {
     /// Reduced as by `MPI_MIN`.
-    pub least: u64,
+    pub min: u64,
     /// The size of the rank's largest message. Reduced as by `MPI_MAX`.
     pub most_bytes: usize,
     /// The number of peers that the rank sends to. Reduced as by `MPI_MAX`.
     pub most_peers: usize,
-    /// Flags, to which the call that votes gives their meaning. Reduced as by `MPI_BOR`.
-    pub any: u16,
+    /// The call that votes gives them their meaning. Reduced as by `MPI_BOR`.
+    pub flags: u16,
     /// Reduced as by `MPI_SUM`, modulo 2⁶⁴.
     pub sum: u64,
     /// A sparse all-to-all. In the input each entry has its destination rank; in the result it has its source rank, and
     /// they are sorted by that.
-    pub parcels: Vec<(usize, Vec<u8>)>,
-    /// An allgather: bytes for every rank. In the result they are among the parcels.
-    pub notice: Option<Vec<u8>>,
+    pub messages: Vec<(usize, Vec<u8>)>,
+    /// An allgather: bytes for every rank. In the result these are among the messages.
+    pub message_to_all: Option<Vec<u8>>,
 }
 
 impl Default for Agreement {
     fn default() -> Self {
         Self {
-            least: u64::MAX,
+            min: u64::MAX,
             most_bytes: 0,
             most_peers: 0,
-            any: 0,
+            flags: 0,
             sum: 0,
-            parcels: Vec::new(),
-            notice: None,
+            messages: Vec::new(),
+            message_to_all: None,
         }
     }
 }
@@ -50,21 +50,21 @@ impl Default for Agreement {
 #[derive(Serialize, Deserialize)]
 struct Knowledge {
     /// The first and last of the ranks' calls in alphabetical order. They are equal if all make the same call.
-    first_call: Call,
-    last_call: Call,
+    first_call: CallText,
+    last_call: CallText,
     /// That of the lowest rank that has one.
     fault: Option<Fault>,
     any_healthy: bool,
-    least: u64,
+    min: u64,
     most_bytes: usize,
     most_peers: usize,
-    any: u16,
-    notices: std::collections::BTreeMap<usize, Vec<u8>>,
+    flags: u16,
+    messages_to_all: std::collections::BTreeMap<usize, Vec<u8>>,
 }
 
 /// The description of a call, and the lowest rank that is known to make it.
 #[derive(Serialize, Deserialize)]
-struct Call {
+struct CallText {
     text: String,
     rank: usize,
 }
@@ -75,8 +75,9 @@ struct Fault {
     error: Error,
 }
 
+/// A message on its way through the rounds.
 #[derive(Serialize, Deserialize)]
-struct Parcel {
+struct Addressed {
     from: usize,
     to: usize,
     #[serde(with = "serde_bytes")]
@@ -95,16 +96,16 @@ impl Knowledge {
         }
         self.fault = self.fault.take().into_iter().chain(other.fault).min_by_key(|fault| fault.rank);
         self.any_healthy |= other.any_healthy;
-        self.least = self.least.min(other.least);
+        self.min = self.min.min(other.min);
         self.most_bytes = self.most_bytes.max(other.most_bytes);
         self.most_peers = self.most_peers.max(other.most_peers);
-        self.any |= other.any;
-        self.notices.extend(other.notices);
+        self.flags |= other.flags;
+        self.messages_to_all.extend(other.messages_to_all);
     }
 
     fn verdict(&mut self) -> Result<()> {
-        let Call { text: one, rank } = &self.first_call;
-        let Call { text: other, rank: other_rank } = &self.last_call;
+        let CallText { text: one, rank } = &self.first_call;
+        let CallText { text: other, rank: other_rank } = &self.last_call;
         let error = match self.fault.take() {
             Some(Fault { rank, error }) if self.any_healthy => error.within(format_args!("rank {rank}")),
             Some(fault) => fault.error,
@@ -161,22 +162,23 @@ impl Voters {
             Err(error) => (Agreement::default(), Some(Fault { rank: me, error })),
         };
         let mut known = Knowledge {
-            first_call: Call { text: call.into(), rank: me },
-            last_call: Call { text: call.into(), rank: me },
+            first_call: CallText { text: call.into(), rank: me },
+            last_call: CallText { text: call.into(), rank: me },
             any_healthy: fault.is_none(),
             fault,
-            least: agreement.least,
+            min: agreement.min,
             most_bytes: agreement.most_bytes,
             most_peers: agreement.most_peers,
-            any: agreement.any,
-            notices: agreement.notice.map(|notice| (me, notice)).into_iter().collect(),
+            flags: agreement.flags,
+            messages_to_all: agreement.message_to_all.map(|bytes| (me, bytes)).into_iter().collect(),
         };
         let mut sum = Sum { window: agreement.sum, remainder: 0 };
-        let mut parcels: Vec<_> =
-            agreement.parcels.into_iter().map(|(to, bytes)| Parcel { from: me, to, bytes }).collect();
+        let mut messages: Vec<_> =
+            agreement.messages.into_iter().map(|(to, bytes)| Addressed { from: me, to, bytes }).collect();
         for distance in (0..usize::BITS).map(|round| 1 << round).take_while(|&distance| distance < size) {
-            let onward: Vec<_> =
-                parcels.extract_if(.., |parcel| ((parcel.to + size - me) % size) & distance != 0).collect();
+            let onward: Vec<_> = messages
+                .extract_if(.., |message| ((message.to + size - me) % size) & distance != 0)
+                .collect();
             self.engine.send_note(
                 self.members[(me + distance) % size],
                 key,
@@ -185,23 +187,26 @@ impl Voters {
             let is_untimed = || self.is_untimed.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed));
             let from = self.members[(me + size - distance) % size];
             let note = self.engine.recv_note(from, key, is_untimed, || format!("join {call}")).await?;
-            let (heard, their_sum, arrived): (Knowledge, Sum, Vec<Parcel>) = decode(&note)?;
+            let (heard, their_sum, arrived): (Knowledge, Sum, Vec<Addressed>) = decode(&note)?;
             known.merge(heard);
             sum.merge(their_sum, distance, size);
-            parcels.extend(arrived);
+            messages.extend(arrived);
         }
         known.verdict()?;
-        let mut parcels: Vec<_> =
-            parcels.into_iter().map(|parcel| (parcel.from, parcel.bytes)).chain(known.notices).collect();
-        parcels.sort_by_key(|(from, _)| *from);
+        let mut messages: Vec<_> = messages
+            .into_iter()
+            .map(|message| (message.from, message.bytes))
+            .chain(known.messages_to_all)
+            .collect();
+        messages.sort_by_key(|(from, _)| *from);
         Ok(Agreement {
-            least: known.least,
+            min: known.min,
             most_bytes: known.most_bytes,
             most_peers: known.most_peers,
-            any: known.any,
+            flags: known.flags,
             sum: sum.total(size),
-            parcels,
-            notice: None,
+            messages,
+            message_to_all: None,
         })
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::Device;
 use crate::error::{Error, ErrorKind, Result, bytes, error};
-use crate::memory::{Block, Copies, Region, Space, loan};
+use crate::memory::{Block, Copies, Region, Space, export_guard};
 
 /// While it lives, device allocations reuse only blocks of exactly their size, so that no slack counts against the
 /// memory cap.
@@ -46,7 +46,9 @@ impl Allocation {
             match Self::at_once(device, space, len) {
                 Err(failure)
                     if may_pass(&failure)
-                        && loan::wait_for_a_return(*first_failure.get_or_insert_with(Instant::now)) => {}
+                        && export_guard::wait_for_an_unmap(
+                            *first_failure.get_or_insert_with(Instant::now),
+                        ) => {}
                 outcome => return outcome,
             }
         }

@@ -46,7 +46,7 @@ impl BoundCopies {
             }
         }
         for nests in on_device.chunks(NESTS) {
-            bound.kernels.push(binder.bind(Call::new(nests))?);
+            bound.kernels.push(binder.bind(CopyArguments::new(nests))?);
         }
         Ok(bound)
     }
@@ -139,15 +139,15 @@ impl KernelNest {
     }
 }
 
-/// The kernel's `Call`.
+/// The kernel's `CopyArguments`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Call {
+struct CopyArguments {
     nests: [KernelNest; NESTS],
     count: usize,
 }
 
-impl Call {
+impl CopyArguments {
     fn new(nests: &[KernelNest]) -> Self {
         let (mut call, mut end) = (Self { count: nests.len(), ..Self::zeroed() }, 0);
         for (slot, nest) in call.nests.iter_mut().zip(nests) {
@@ -158,7 +158,7 @@ impl Call {
     }
 }
 
-impl BuiltIn for Call {
+impl BuiltIn for CopyArguments {
     fn function(&self) -> Function {
         let source = include_str!("../../kernels/strided.cu");
         Function { source, options: Vec::new(), name: "strided_copy", cuda_target: None }
@@ -192,7 +192,7 @@ mod tests {
 
     #[test]
     fn the_kernels_compile() {
-        Call::zeroed().function().assert_compiles();
+        CopyArguments::zeroed().function().assert_compiles();
     }
 
     #[test]

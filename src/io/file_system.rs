@@ -41,9 +41,8 @@ fn is_coherent(file: &File) -> bool {
 /// Every rank must call it, with the file or with why it cannot open that. All have a say, since an NFS server sees its
 /// own disk where the other nodes see NFS.
 pub(super) fn needs_one_writer(comm: &Comm, file: Result<&File>) -> Result<bool> {
-    let agreement = file.map(|file| Agreement { least: is_coherent(file).into(), ..Agreement::default() });
-    let is_coherent =
-        progress::block_on(comm.vote(comm.next_key(), "find the output", agreement))?.least == 1;
+    let agreement = file.map(|file| Agreement { min: is_coherent(file).into(), ..Agreement::default() });
+    let is_coherent = progress::block_on(comm.vote(comm.next_key(), "find the output", agreement))?.min == 1;
     let nodes = comm.nodes();
     Ok(!is_coherent && nodes.iter().any(|&node| node != nodes[0]))
 }

@@ -235,8 +235,8 @@ impl Target<'_> {
         loop {
             let piece = open.and_then(|_| pieces.next());
             let agreement =
-                outcome.map(|()| Agreement { least: piece.is_none().into(), ..Agreement::default() });
-            if progress::block_on(comm.vote(comm.next_key(), "read or write a slab", agreement))?.least == 1 {
+                outcome.map(|()| Agreement { min: piece.is_none().into(), ..Agreement::default() });
+            if progress::block_on(comm.vote(comm.next_key(), "read or write a slab", agreement))?.min == 1 {
                 return Ok(());
             }
             outcome = open.map_or(Ok(()), |open| self.round(comm, open, piece.as_ref(), step));

@@ -1,6 +1,6 @@
 //! The collective start of a product: the ranks compare their arguments, and each picks the same schedule.
 
-use super::call::Call;
+use super::call::GemmCall;
 use super::machine::Machine;
 use super::model::CostModel;
 use super::problem::{Aliasing, Matrix, Problem};
@@ -18,7 +18,7 @@ use crate::progress;
 pub(super) struct Arguments<'a> {
     pub product: Product,
     pub matrices: PerMatrix<Stored<'a>>,
-    /// See [`Call::after_products`].
+    /// See [`GemmCall::after_products`].
     pub after_products: PerOperand<usize>,
     /// See [`Problem::is_pipelined`].
     pub is_pipelined: bool,
@@ -38,7 +38,7 @@ struct Survey {
 
 impl<'a> Arguments<'a> {
     /// Checks them on all ranks, and picks the schedule. Every rank must call it.
-    pub fn agree(mut self) -> Result<Call<'a>> {
+    pub fn agree(mut self) -> Result<GemmCall<'a>> {
         let comm = self.comm();
         let mut survey = self.survey()?;
         self.settle_places(&survey)?;
@@ -86,7 +86,7 @@ impl<'a> Arguments<'a> {
             None
         };
         let tiles = matrices.map(|matrix| matrix.tile);
-        let call = Call { product, problem, tiles, after_products, needs_transpose, schedule };
+        let call = GemmCall { product, problem, tiles, after_products, needs_transpose, schedule };
         comm.device().keep_pinned(call.temporaries_on_host());
         Ok(call)
     }
@@ -131,25 +131,26 @@ impl<'a> Arguments<'a> {
         let pageable_bit = |role: Role| 1 << (FIRST_PAGEABLE_BIT + role.index());
         let device_bit = |role: Role| 1 << (FIRST_DEVICE_BIT + role.index());
         let mut agreement =
-            Agreement { least: comm.device().available_memory() as u64, ..Agreement::default() };
+            Agreement { min: comm.device().available_memory() as u64, ..Agreement::default() };
         for role in Role::ALL {
             let region = self.matrices[role].tile.region;
             // An empty tile may claim to be in any memory.
             if region.is_empty() {
                 continue;
             }
-            agreement.any |= if region.place() == Place::Device { device_bit(role) } else { host_bit(role) };
+            agreement.flags |=
+                if region.place() == Place::Device { device_bit(role) } else { host_bit(role) };
             if region.place() == Place::Host {
-                agreement.any |= pageable_bit(role);
+                agreement.flags |= pageable_bit(role);
             }
         }
         let agreement = self.sizes().map(|_| agreement);
         let agreement = progress::block_on(comm.vote(comm.next_key(), &self.describe(), agreement))?;
         Ok(Survey {
-            available: agreement.least as usize,
-            is_pageable: PerMatrix::from_fn(|role| agreement.any & pageable_bit(role) != 0),
-            on_host: PerMatrix::from_fn(|role| agreement.any & host_bit(role) != 0),
-            on_device: PerMatrix::from_fn(|role| agreement.any & device_bit(role) != 0),
+            available: agreement.min as usize,
+            is_pageable: PerMatrix::from_fn(|role| agreement.flags & pageable_bit(role) != 0),
+            on_host: PerMatrix::from_fn(|role| agreement.flags & host_bit(role) != 0),
+            on_device: PerMatrix::from_fn(|role| agreement.flags & device_bit(role) != 0),
         })
     }
 

@@ -18,7 +18,7 @@ use crate::memory::{Region, Space};
 use crate::progress;
 
 /// A product that the ranks have agreed on, and its matrices, all row-major.
-pub(crate) struct Call<'a> {
+pub(crate) struct GemmCall<'a> {
     pub product: Product,
     /// What its schedule was chosen for.
     pub problem: Problem,
@@ -32,7 +32,7 @@ pub(crate) struct Call<'a> {
     pub schedule: Option<Schedule>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> GemmCall<'a> {
     pub fn comm(&self) -> &'a Comm {
         self.tiles.c.comm
     }

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 
 use super::agreement::Arguments;
-use super::call::Call;
+use super::call::GemmCall;
 use super::check::Check;
 use super::machine::Machine;
 use super::product::Product;
@@ -258,7 +258,7 @@ impl Product {
         })
     }
 
-    fn agree<'a>(self, a: Stored<'a>, b: Stored<'a>, c: Stored<'a>) -> Result<Call<'a>> {
+    fn agree<'a>(self, a: Stored<'a>, b: Stored<'a>, c: Stored<'a>) -> Result<GemmCall<'a>> {
         let arguments = Arguments {
             product: self,
             matrices: PerMatrix { a, b, c },

@@ -31,7 +31,7 @@ mod tuning;
 mod workspace;
 mod write_back;
 
-pub(crate) use call::Call;
+pub(crate) use call::GemmCall;
 pub(crate) use check::Check;
 pub use gemm::{Gemm, Multiplicand};
 pub(crate) use machine::Machine;

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::agreement::Arguments;
-use super::call::Call;
+use super::call::GemmCall;
 use super::gemm::Gemm;
 use super::product::Product;
 use super::roles::{PerMatrix, PerOperand};
@@ -127,7 +127,7 @@ impl<'a, T: Scalar> Pipeline<'a, T> {
 }
 
 impl<'a, T> Entry<'a, T> {
-    fn agree(self, is_pipelined: bool) -> Result<Call<'a>> {
+    fn agree(self, is_pipelined: bool) -> Result<GemmCall<'a>> {
         let Self { product, operands, c } = self;
         let after_products =
             PerOperand::from_fn(|side| operands[side].source.map_or(0, |source| source.number));

@@ -1,6 +1,6 @@
 //! Runs a sequence of products, with as many as possible in one SUMMA loop so that they overlap.
 
-use super::call::Call;
+use super::call::GemmCall;
 use super::rank_product::{Position, RankProduct};
 use super::roles::PerOperand;
 use super::schedule::Schedule;
@@ -11,10 +11,9 @@ use crate::error::Result;
 use crate::progress;
 
 /// Every rank must call it.
-pub(super) fn run(comm: &Comm, calls: &[Call<'_>]) -> Result<()> {
-    let agreement = Agreement { least: comm.device().available_memory() as u64, ..Agreement::default() };
-    let available =
-        progress::block_on(comm.vote(comm.next_key(), "a pipeline", Ok(agreement)))?.least as usize;
+pub(super) fn run(comm: &Comm, calls: &[GemmCall<'_>]) -> Result<()> {
+    let agreement = Agreement { min: comm.device().available_memory() as u64, ..Agreement::default() };
+    let available = progress::block_on(comm.vote(comm.next_key(), "a pipeline", Ok(agreement)))?.min as usize;
     let mut done = 0;
     while let Some(next) = calls.get(done) {
         let Overlapped { schedules, workspace } = Overlapped::longest(&calls[done..], available);
@@ -46,7 +45,7 @@ struct Overlapped<'a> {
 
 impl<'a> Overlapped<'a> {
     /// The first of `calls`, for as long as they are native, need no temporary tiles, and fit in `available` bytes.
-    fn longest(calls: &'a [Call<'_>], available: usize) -> Self {
+    fn longest(calls: &'a [GemmCall<'_>], available: usize) -> Self {
         let mut schedules = Vec::new();
         let mut workspace = WorkspaceSize::default();
         for call in calls {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::address_map;
 use super::backing::{Handle, Memory, Place};
-use super::loan::{self, Loan};
+use super::export_guard::{self, ExportGuard};
 
 /// One allocation from a back end.
 pub(crate) struct Block {
@@ -25,7 +25,7 @@ pub(crate) struct Block {
     export: OnceLock<Option<Export>>,
     /// Set when something that cannot be stopped may still touch the memory.
     pub(crate) abandoned: AtomicBool,
-    /// A [`Loan`] holds a weak reference to this, to learn when the block has been dropped.
+    /// An [`ExportGuard`] holds a weak reference to this, to learn when the block has been dropped.
     alive: Arc<()>,
     /// Set while it is registered memory, which several threads may read and write at will.
     pub(crate) is_registered: AtomicBool,
@@ -109,9 +109,12 @@ impl Block {
         self.export.get_or_init(|| Export::of(&*self.memory, self.id, self.len)).as_ref()
     }
 
-    pub fn loan(&self) -> Loan {
+    pub fn export_guard(&self) -> ExportGuard {
         let is_on_device = self.memory.place() == Place::Device;
-        Loan { block: Arc::downgrade(&self.alive), _device_memory: is_on_device.then(|| self.memory.clone()) }
+        ExportGuard {
+            block: Arc::downgrade(&self.alive),
+            _device_memory: is_on_device.then(|| self.memory.clone()),
+        }
     }
 
     /// Marks the block as registered memory until it returns to its pool. Host copies then take its lock.
@@ -137,7 +140,7 @@ impl Block {
 
 static FREED_BLOCKS: AtomicU64 = AtomicU64::new(0);
 
-/// Counts the blocks that have been freed. A [`Loan`] can only have ended if this has changed.
+/// Counts the blocks that have been freed. The block of an [`ExportGuard`] can only have been dropped if this has changed.
 pub(crate) fn freed_blocks() -> u64 {
     FREED_BLOCKS.load(Ordering::Acquire)
 }
@@ -146,7 +149,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         address_map::remove(self.start);
         self.alive = Arc::default();
-        loan::note_dropped(&self.memory);
+        export_guard::note_dropped(&self.memory);
         FREED_BLOCKS.fetch_add(1, Ordering::Release);
     }
 }

@@ -96,7 +96,7 @@ impl Engine {
         // The leader can still read the memory of a rank whose kernel has failed, and would pass on what that left.
         state.ipc.check_device()?;
         let describe = |(position, &Transfer { direction, peer, region, .. }): (usize, &Transfer<'_>)| {
-            let memory = state.ipc.lend(leader, region)?;
+            let memory = state.ipc.export(leader, region)?;
             Some(SharedEnd { position, is_source: direction == Direction::Send, peer, memory })
         };
         let ends = Vec::from_iter(transfers.iter().enumerate().filter_map(describe));
@@ -230,7 +230,7 @@ impl Batch<'_> {
         if ipc.claim(member, claims.before)? {
             self.claimed.push((member, claims.after));
             for &SharedEnd { position, is_source, peer, ref memory } in ends {
-                if let Some((region, mapping)) = ipc.borrow(member, memory)? {
+                if let Some((region, mapping)) = ipc.import(member, memory)? {
                     self.mappings.push(mapping);
                     pairs.add(End { owner: member, position, region }, is_source, peer);
                 }

@@ -125,7 +125,7 @@ impl<'a, 'c> Sharing<'a, 'c> {
                 token_bytes,
                 comm,
             };
-            sharing.lend(buffers).map(|description| (sharing, description))
+            sharing.export(buffers).map(|description| (sharing, description))
         });
         let (sharing, description) = match own.map_err(|why| why.within(name)) {
             Ok((sharing, description)) => (Ok(sharing), Ok(Some(description))),
@@ -158,14 +158,14 @@ impl<'a, 'c> Sharing<'a, 'c> {
     }
 
     /// The list and the source are replaced by copies if peers cannot map them.
-    fn lend(&mut self, mut buffers: Buffers<Region<'a>>) -> Result<Description> {
+    fn export(&mut self, mut buffers: Buffers<Region<'a>>) -> Result<Description> {
         let (comm, near) = (self.comm, Vec::from_iter(self.others().filter(|&rank| self.can_map(rank))));
-        let lend = |ranks: &[usize], buffer: Region<'_>| {
-            let lent = ranks.iter().map(|&rank| comm.engine().lend(comm.member(rank), buffer));
-            if buffer.is_empty() { None } else { lent.collect::<Option<Vec<_>>>()?.pop() }
+        let export = |ranks: &[usize], buffer: Region<'_>| {
+            let exported = ranks.iter().map(|&rank| comm.engine().export(comm.member(rank), buffer));
+            if buffer.is_empty() { None } else { exported.collect::<Option<Vec<_>>>()?.pop() }
         };
         for input in [&mut buffers.list, &mut buffers.source] {
-            if !near.is_empty() && !input.is_empty() && lend(&near, *input).is_none() {
+            if !near.is_empty() && !input.is_empty() && export(&near, *input).is_none() {
                 let copy = self.binder.allocate(Space::Device, input.len())?;
                 self.bounces.push(std::mem::replace(input, copy), copy);
             }
@@ -174,7 +174,7 @@ impl<'a, 'c> Sharing<'a, 'c> {
         let may_have_leader = comm.team().len() == comm.size();
         let describe = |ranks: &[usize], buffer: Region<'_>| Described {
             len: buffer.len(),
-            shared: lend(ranks, buffer),
+            shared: export(ranks, buffer),
         };
         let for_leader =
             buffers.map(|buffer| describe(if may_have_leader { &near[..1] } else { &[] }, buffer));
@@ -201,14 +201,14 @@ impl<'a, 'c> Sharing<'a, 'c> {
                 if len == 0 {
                     return Some(Region::of(&[]));
                 }
-                let borrowed =
-                    shared.map_or(Ok(None), |shared| comm.engine().borrow(comm.member(rank), &shared));
-                let borrowed = borrowed.unwrap_or_else(|failure| {
+                let imported =
+                    shared.map_or(Ok(None), |shared| comm.engine().import(comm.member(rank), &shared));
+                let imported = imported.unwrap_or_else(|failure| {
                     outcome = Err(failure);
                     None
                 });
-                has_all &= borrowed.is_some();
-                borrowed.map(|(region, mapping)| {
+                has_all &= imported.is_some();
+                imported.map(|(region, mapping)| {
                     self.mappings.push(mapping);
                     region
                 })

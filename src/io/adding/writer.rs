@@ -135,10 +135,10 @@ impl<'w> Writer<'w> {
 
     /// Asks rank 0 for the addresses of this rank's chunks.
     fn place(&self, name: &str, chunks: Result<&[Chunk]>, are_compressed: bool) -> Result<Vec<u64>> {
-        let vote = |parcels: Result<Vec<(usize, Vec<u8>)>>| {
-            let agreement = parcels.map(|parcels| Agreement { parcels, ..Agreement::default() });
+        let vote = |messages: Result<Vec<(usize, Vec<u8>)>>| {
+            let agreement = messages.map(|messages| Agreement { messages, ..Agreement::default() });
             progress::block_on(self.comm.vote(self.comm.next_key(), "place chunks", agreement))
-                .map(|all| all.parcels)
+                .map(|all| all.messages)
         };
         let request = |chunks: &[Chunk]| {
             let unplaced = |chunk: &Chunk| Unplaced { origin: chunk.origin.clone(), len: chunk.bytes.len() };

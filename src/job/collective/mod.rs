@@ -24,7 +24,7 @@ use crate::progress;
 pub(super) const KEYS: &[&str] = &["op", "plan", "send", "result", "verify", "save"];
 
 #[derive(Debug)]
-struct Call {
+struct CollectiveStep {
     plan: PlanFile,
     send: Source,
     result: String,
@@ -33,7 +33,7 @@ struct Call {
 
 pub(super) fn parse(node: &Node) -> Result<Box<dyn Step>> {
     let table = node.table(KEYS)?;
-    Ok(Box::new(Call {
+    Ok(Box::new(CollectiveStep {
         plan: PlanFile::parse(table, table.need("plan")?)?,
         send: Source::parse(table.need("send")?)?,
         result: dataset_name(table.need("result")?)?,
@@ -51,7 +51,7 @@ fn layout(ranks: usize, len: usize) -> Layout {
     Layout::of_rows(Axis::even(ranks, ranks), len)
 }
 
-impl Step for Call {
+impl Step for CollectiveStep {
     fn sources(&self) -> Vec<&Source> {
         vec![&self.send]
     }

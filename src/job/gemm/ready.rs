@@ -16,7 +16,7 @@ use crate::job::report::StepReport;
 use crate::job::step::{Phase, Prepared, Setting, timed};
 use crate::layout::{Cube, GlobalRange, Layout, MatrixAxis, Mnk, Role, Side, Triangle};
 use crate::linalg::{
-    Aliasing, Call, Check, CostModel, GemmSchedule, Matrix, PerMatrix, PerOperand, Problem, Product,
+    Aliasing, Check, CostModel, GemmCall, GemmSchedule, Matrix, PerMatrix, PerOperand, Problem, Product,
     Schedule, Transfer,
 };
 
@@ -328,7 +328,7 @@ impl Prepared for CheckedGemm {
         };
         let check = timed(comm, report, Phase::Verify, || self.verify.then(expect).transpose())?;
         let tiles = PerMatrix { a: operands.a.clone(), b: operands.b.clone(), c: c.clone() };
-        let call = Call {
+        let call = GemmCall {
             product,
             problem: self.problem.clone(),
             tiles,

@@ -26,8 +26,8 @@ pub(crate) struct Bundle {
 
 /// How a bundle travels, as its two ranks have agreed.
 pub(crate) enum CarrierArgs {
-    /// Copy from `source`, which `keep` keeps alive. `is_lent` says that it is the peer's memory.
-    Ipc { source: Region<'static>, keep: Option<Keep>, is_lent: bool },
+    /// Copy from `source`, which `keep` keeps alive. `is_mapped` says that it is the peer's memory.
+    Ipc { source: Region<'static>, keep: Option<Keep>, is_mapped: bool },
     /// Messages of `piece` bytes, and a shorter last one.
     Mpi { piece: usize, tag: i32 },
     /// One NCCL message.

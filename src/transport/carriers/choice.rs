@@ -33,13 +33,13 @@ pub(crate) struct PathInputs {
 }
 
 impl PathInputs {
-    /// `lend` makes the sender's memory available for mapping, if it can. It is called only if nothing better applies.
-    pub fn choose(&self, lend: impl FnOnce() -> Option<ExportedRegion>) -> Path {
+    /// `export` makes the sender's memory available for mapping, if it can. It is called only if nothing better applies.
+    pub fn choose(&self, export: impl FnOnce() -> Option<ExportedRegion>) -> Path {
         if self.route == Route::Local {
             Path::Local
         } else if self.is_eager {
             Path::Eager
-        } else if let Some(shared) = lend() {
+        } else if let Some(shared) = export() {
             Path::Mapped(shared)
         } else if self.is_readable {
             Path::CrossMemory

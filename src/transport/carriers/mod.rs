@@ -22,4 +22,4 @@ pub(crate) use choice::{FUSED_BYTES, Path, PathInputs};
 pub(super) use ipc::link::{EAGER_BYTES, Envelope, Inbox, Link, Parcel, SlotLayout, TWO_WAY_BYTES};
 pub(crate) use ipc::{ExportedRegion, Ipc, IpcName};
 pub(crate) use mpi::{Library, MpiCarrier, MpiComm, Owner, Request, launcher};
-pub(crate) use nccl::{Call, Identity, Members, Nccl, Ticket, UniqueId, Verdict};
+pub(crate) use nccl::{Identity, Members, Nccl, NcclCall, Ticket, UniqueId, Verdict};

@@ -20,7 +20,7 @@ impl Engine {
         let mut state = self.usable_state()?;
         state.windows.exposed.insert((peer, window), memory.clone());
         let is_near = self.setup().can_map(peer, memory.region().on_device());
-        Ok(is_near.then(|| state.ipc.lend(peer, memory.region())).flatten())
+        Ok(is_near.then(|| state.ipc.export(peer, memory.region())).flatten())
     }
 
     /// What `peer` has exposed, if this rank can address it. The second result keeps it valid.
@@ -32,7 +32,7 @@ impl Engine {
     ) -> Result<Option<(Region<'static>, Keep)>> {
         let mut state = self.usable_state()?;
         if peer != self.setup().rank {
-            return shared.map_or(Ok(None), |shared| state.ipc.borrow(peer, shared));
+            return shared.map_or(Ok(None), |shared| state.ipc.import(peer, shared));
         }
         let own = state.windows.exposed.get(&(peer, window));
         // SAFETY: the caller uses the region only while it holds the second result.
@@ -40,13 +40,13 @@ impl Engine {
     }
 
     /// Describes `region` for `peer`, if that rank of this node can map it.
-    pub fn lend(&self, peer: usize, region: Region<'_>) -> Option<ExportedRegion> {
-        self.state().ipc.lend(peer, region)
+    pub fn export(&self, peer: usize, region: Region<'_>) -> Option<ExportedRegion> {
+        self.state().ipc.export(peer, region)
     }
 
-    /// Maps what `peer` has lent, unless the driver refuses. The second result keeps it valid.
-    pub fn borrow(&self, peer: usize, shared: &ExportedRegion) -> Result<Option<(Region<'static>, Keep)>> {
-        self.usable_state()?.ipc.borrow(peer, shared)
+    /// Maps what `peer` has exported, unless the driver refuses. The second result keeps it valid.
+    pub fn import(&self, peer: usize, shared: &ExportedRegion) -> Result<Option<(Region<'static>, Keep)>> {
+        self.usable_state()?.ipc.import(peer, shared)
     }
 
     /// Asks `peer` for the other half of a transfer. The request leaves with the next post.

@@ -13,7 +13,7 @@ use super::nccl_round::{NcclGroup, Round};
 use crate::device::Allocation;
 use crate::error::Result;
 use crate::memory::{Region, Space};
-use crate::transport::carriers::{Call, Members, Nccl, UniqueId, Verdict, nccl};
+use crate::transport::carriers::{Members, Nccl, NcclCall, UniqueId, Verdict, nccl};
 use crate::transport::transfer::{Key, Native, Transfer};
 
 /// The carrier has the NCCL communicator itself, and frees it some time after all ranks have dropped this.
@@ -29,7 +29,7 @@ pub(crate) struct CollectiveComm {
 
 impl CollectiveComm {
     pub async fn open(engine: &Engine, key: Key, members: Members, id: UniqueId) -> Result<Option<Self>> {
-        let call = Call::OpenCollectiveComm { collective: key.context, id, members: members.clone() };
+        let call = NcclCall::OpenCollectiveComm { collective: key.context, id, members: members.clone() };
         let add = |nccl: &mut Nccl| nccl.add_collective(key, members.clone(), Verdict::Launch, call);
         let is_open = Round::post(engine, key, None, add)?.end().await?;
         Ok(is_open.then(|| Self { engine: engine.clone(), context: key.context, members }))
@@ -45,7 +45,7 @@ impl CollectiveComm {
     ) -> Result<bool> {
         // SAFETY: the round ends, or stops NCCL, before this returns.
         let (send, recv) = unsafe { (send.unbound(), recv.unbound()) };
-        let call = Call::Collect { collective: self.context, native, send, recv };
+        let call = NcclCall::Collect { collective: self.context, native, send, recv };
         let add = |nccl: &mut Nccl| nccl.add_collective(key, self.members.clone(), Verdict::Launch, call);
         Round::post(&self.engine, key, None, add)?.end().await
     }

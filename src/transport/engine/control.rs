@@ -109,7 +109,7 @@ impl Control {
             message,
             ControlMessage::Offer(..)
                 | ControlMessage::Revoke(..)
-                | ControlMessage::Loan(_)
+                | ControlMessage::Mapping(_)
                 | ControlMessage::ReleaseWindow { .. }
                 | ControlMessage::Ping(_)
         );

@@ -160,11 +160,11 @@ impl Matcher<'_> {
             suits_nccl: region.on_device(),
         };
         let may_map = via.is_none() && self.setup.can_map(peer, region.on_device());
-        let lend = || {
-            let shared = if may_map { self.ipc.lend_send(id, peer, region) } else { None };
+        let export = || {
+            let shared = if may_map { self.ipc.export_send(id, peer, region) } else { None };
             shared.filter(|_| self.ipc.open_claim(id))
         };
-        match inputs.choose(lend) {
+        match inputs.choose(export) {
             Path::Local => Source::Local,
             Path::Eager => Source::Inline(None),
             Path::Mapped(shared) => {
@@ -233,11 +233,11 @@ impl Matcher<'_> {
         let mut stretches = FxHashMap::<BundleKey, Vec<Stretch>>::default();
         for Match { receive: id, offer } in std::mem::take(&mut self.tables.matches) {
             let Transfer { peer, region, .. } = *self.tables.transfer(id);
-            let is_lent = matches!(offer.source, Source::Mapped(_));
+            let is_mapped = matches!(offer.source, Source::Mapped(_));
             let readable = match &offer.source {
                 Source::Local => Some((self.tables.transfer(offer.id).region, None)),
                 Source::Mapped(shared) => {
-                    self.ipc.borrow(peer, shared)?.map(|(source, keep)| (source, Some(keep)))
+                    self.ipc.import(peer, shared)?.map(|(source, keep)| (source, Some(keep)))
                 }
                 Source::Inline(data) => {
                     let Inline { arrived, start } =
@@ -255,7 +255,7 @@ impl Matcher<'_> {
                 continue;
             };
             self.tables.set_state(id, MatchState::Pulling(offer.id));
-            let args = CarrierArgs::Ipc { source, keep, is_lent };
+            let args = CarrierArgs::Ipc { source, keep, is_mapped };
             self.ipc.start(Bundle {
                 direction: Direction::Receive,
                 peer,

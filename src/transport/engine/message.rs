@@ -42,7 +42,7 @@ pub(crate) enum ControlMessage {
     /// The receiver has copied the data of these sends.
     Done(Range<Id>),
     /// Asks for a mapping of this rank's memory to be closed, or says that one has been.
-    Loan(ipc::LoanMessage),
+    Mapping(ipc::MappingMessage),
     /// A small message that needs no receive and gets no answer.
     Note(Key, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Asks for the other half of a put or get.

@@ -203,7 +203,7 @@ impl Engine {
             backoff.pause(Pace::KeepPolling);
         }
         drop(ManuallyDrop::into_inner(words));
-        state.ipc.end_loans();
+        state.ipc.end_exports();
         Ok(true)
     }
 

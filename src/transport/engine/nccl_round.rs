@@ -7,7 +7,7 @@ use super::Engine;
 use super::deadline::{Awaited, Deadline};
 use crate::error::{Result, error};
 use crate::progress;
-use crate::transport::carriers::{Call, Members, Nccl, Ticket, Verdict};
+use crate::transport::carriers::{Members, Nccl, NcclCall, Ticket, Verdict};
 use crate::transport::route::Route;
 use crate::transport::transfer::{Direction, Key, Transfer};
 
@@ -36,8 +36,8 @@ impl<'a> NcclGroup<'a> {
         &self.transfers
     }
 
-    pub(super) fn call(&self, collective: Option<u64>) -> Call {
-        Call::Exchange { collective, transfers: self.transfers.clone() }
+    pub(super) fn call(&self, collective: Option<u64>) -> NcclCall {
+        NcclCall::Exchange { collective, transfers: self.transfers.clone() }
     }
 
     /// How a rank votes on a round in which this is its part.

@@ -74,7 +74,7 @@ impl State {
             return Ok(());
         }
         self.matcher().dispatch()?;
-        self.ipc.settle_loans(|peer, message| self.control.push(peer, ControlMessage::Loan(message)));
+        self.ipc.advance_unmapping(|peer, message| self.control.push(peer, ControlMessage::Mapping(message)));
         self.agree_on_nccl_rounds();
         // Peers can start on what was decided above while this rank copies.
         self.flush()?;
@@ -151,7 +151,7 @@ impl State {
                     }
                 }
                 ControlMessage::Done(ids) => ids.for_each(|id| self.matcher().finish(id, Ok(()))),
-                ControlMessage::Loan(message) => self.ipc.on_message(peer, message),
+                ControlMessage::Mapping(message) => self.ipc.on_message(peer, message),
                 ControlMessage::Note(key, bytes) => self.tables.notes.push((peer, key), bytes),
                 ControlMessage::Access(access) => self.windows.on_access(peer, *access)?,
                 ControlMessage::ReleaseWindow { window } => {

@@ -34,7 +34,7 @@ pub(crate) struct PeerInfo {
     ends: Vec<DescribedEnd>,
 }
 
-/// Pieces whose memory the rank that would copy them cannot map. They travel as if it had not been lent.
+/// Pieces whose memory the rank that would copy them cannot map. They travel as if it had not been exported.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Unmappable(BTreeSet<PieceId>);
 
@@ -157,7 +157,7 @@ impl<'a> PersistentBuilder<'a> {
             let ends = [(piece.id.sender, piece.source), (piece.id.receiver, piece.target)];
             for (owner, end) in ends.into_iter().filter(|&(owner, _)| owner != me) {
                 for shared in end.shared.iter().flatten() {
-                    match self.engine.state().ipc.borrow(owner, shared)? {
+                    match self.engine.state().ipc.import(owner, shared)? {
                         Some((_, mapping)) => self.mappings.push(mapping),
                         None => drop(unmappable.0.insert(piece.id)),
                     }

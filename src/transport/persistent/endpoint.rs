@@ -35,13 +35,13 @@ fn is_contiguous(message: &Message<'_>) -> bool {
     matches!(message.parts[..], [only] if only.is_contiguous())
 }
 
-fn lend(engine: &Engine, borrower: usize, message: &Message<'_>) -> Option<Vec<ExportedRegion>> {
+fn export(engine: &Engine, importer: usize, message: &Message<'_>) -> Option<Vec<ExportedRegion>> {
     let mut state = engine.state();
-    message.parts.iter().map(|&part| state.ipc.lend(borrower, part)).collect()
+    message.parts.iter().map(|&part| state.ipc.export(importer, part)).collect()
 }
 
-/// Lends a send's memory to its peer, or else a bounce buffer's, if the two ranks can map each other's.
-fn lend_send<'a>(
+/// Exports a send's memory to its peer, or else a bounce buffer's, if the two ranks can map each other's.
+fn export_send<'a>(
     engine: &Engine,
     send: &mut Message<'a>,
     bounces: &mut Bounces<'a>,
@@ -50,17 +50,17 @@ fn lend_send<'a>(
     if peer == setup.rank || !send.parts.iter().all(|part| setup.can_map(peer, part.on_device())) {
         return None;
     }
-    lend(engine, peer, send).or_else(|| {
+    export(engine, peer, send).or_else(|| {
         let space = match send.parts.iter().any(Region::on_device) {
             true => Space::Device,
             false if !is_contiguous(send) && send.len() > EAGER_BYTES => Space::Host,
             false => return None,
         };
-        bounces.take_over(engine, send, space).then(|| lend(engine, peer, send))?
+        bounces.take_over(engine, send, space).then(|| export(engine, peer, send))?
     })
 }
 
-/// The protocol is not chosen yet, so the memory is lent both to the peer and to the leader of `team`.
+/// The protocol is not chosen yet, so the memory is exported both to the peer and to the leader of `team`.
 pub(super) fn describe<'a>(
     engine: &Engine,
     team: &[usize],
@@ -68,10 +68,10 @@ pub(super) fn describe<'a>(
     bounces: &mut Bounces<'a>,
 ) -> Endpoint {
     let is_send = message.direction == Direction::Send;
-    let for_peer = if is_send { lend_send(engine, message, bounces) } else { None };
+    let for_peer = if is_send { export_send(engine, message, bounces) } else { None };
     let on_device = message.parts.iter().all(Region::on_device);
     let for_leader =
-        if on_device && team.contains(&message.peer) { lend(engine, team[0], message) } else { None };
+        if on_device && team.contains(&message.peer) { export(engine, team[0], message) } else { None };
 
     let (setup, len, is_contiguous) = (engine.setup(), message.len(), is_contiguous(message));
     let on_host = !message.parts.iter().any(Region::on_device);

@@ -35,6 +35,7 @@ pub(super) struct Endpoint {
     pub inbox_bytes: usize,
 }
 
+/// A send and the receive that it matches.
 #[derive(Clone, Copy)]
 pub(super) struct Piece<'e> {
     pub id: PieceId,
@@ -74,9 +75,9 @@ impl Piece<'_> {
     ) -> Result<(Vec<Region<'a>>, Vec<Region<'a>>)> {
         let mut memory = |own: Option<&Message<'a>>, rank: usize, endpoint: &Endpoint| {
             let map = |shared| {
-                let borrowed = engine.state().ipc.borrow(rank, shared)?;
+                let imported = engine.state().ipc.import(rank, shared)?;
                 let (region, mapping) =
-                    borrowed.ok_or_else(|| error!(Internal, "a mapping of rank {rank} has gone"))?;
+                    imported.ok_or_else(|| error!(Internal, "a mapping of rank {rank} has gone"))?;
                 mappings.push(mapping);
                 Ok(region)
             };

@@ -25,7 +25,7 @@ const UNSUITED: u64 = 0;
 
 /// One rank's part of a call. The pieces are contiguous host memory.
 #[derive(Clone, Copy)]
-pub(super) struct Call<'a> {
+pub(super) struct ShmCall<'a> {
     /// The ranks number their collective calls alike, even when they make different ones.
     pub number: u64,
     /// Is the same on ranks that make the same call, and never 0.
@@ -120,8 +120,8 @@ impl<S: Segment> Mesh<S> {
 
     /// Exchanges the pieces. False, on all ranks, if the general path must. After a failure the pieces to send
     /// may be changed: no peer will take that for data.
-    pub fn exchange(&self, call: Call<'_>, node: &impl Node<S>) -> Result<bool> {
-        let Call { number, signature, sends, receives } = call;
+    pub fn exchange(&self, call: ShmCall<'_>, node: &impl Node<S>) -> Result<bool> {
+        let ShmCall { number, signature, sends, receives } = call;
         let (run, balance) = (self.run_of(number), balance(self.me, sends, receives));
         for link in &self.links {
             let mut piece = piece_of(sends, link.peer);
@@ -136,8 +136,8 @@ impl<S: Segment> Mesh<S> {
         self.receive(run, balance, call, node).inspect_err(|_| self.give_up())
     }
 
-    fn receive(&self, run: u64, balance: u64, call: Call<'_>, node: &impl Node<S>) -> Result<bool> {
-        let Call { signature, sends, receives, .. } = call;
+    fn receive(&self, run: u64, balance: u64, call: ShmCall<'_>, node: &impl Node<S>) -> Result<bool> {
+        let ShmCall { signature, sends, receives, .. } = call;
         let (own_source, own_target) = (piece_of(sends, self.me), piece_of(receives, self.me));
         if own_source.len() == own_target.len() {
             // SAFETY: both are host memory that this call has borrowed.
@@ -222,7 +222,7 @@ mod tests {
                         let receives = &[(1 - me, Region::of_mut(bytemuck::cast_slice_mut(&mut received)))];
                         let outcome = node
                             .mesh
-                            .exchange(Call { number: 2 * number, signature: 1, sends, receives }, &node);
+                            .exchange(ShmCall { number: 2 * number, signature: 1, sends, receives }, &node);
                         node.private.flag(8 * me).store(0, Relaxed);
                         let Ok(is_done) = outcome else { return };
                         assert!(is_done && received[0] == value(1 - me, number), "{received:?}");

@@ -8,7 +8,7 @@ mod mesh;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use mesh::{Call, Mesh, Node, Pieces};
+use mesh::{Mesh, Node, Pieces, ShmCall};
 use smallvec::SmallVec;
 
 use super::carriers::{EAGER_BYTES, Inbox, Link, SlotLayout};
@@ -115,7 +115,7 @@ impl ShmCollectives {
             return self.decline(engine, key);
         }
         engine.check_usable()?;
-        let call = Call { number: number_of(key), signature: signature.word(), sends, receives };
+        let call = ShmCall { number: number_of(key), signature: signature.word(), sends, receives };
         let outcome =
             self.mesh.exchange(call, &Waiter { shortcut: self, engine, key, name: signature.name() });
         let is_done = outcome.map_err(|failure| engine.fail(failure))?;

@@ -42,7 +42,7 @@ static MAPPINGS: LazyLock<Mutex<Mappings>> = LazyLock::new(Mutex::default);
 
 /// The address at which a foreign allocation of the owner of `arena` is mapped. The mapping stays while the second
 /// result lives, unless the owner frees the memory.
-pub(super) fn borrow(device: &Device, export: &Export, arena: &PeerArena) -> Result<(usize, Arc<()>)> {
+pub(super) fn import_cached(device: &Device, export: &Export, arena: &PeerArena) -> Result<(usize, Arc<()>)> {
     let key = Key { process: arena.process(), id: export.id, device: device.key() };
     let mut mappings = MAPPINGS.lock();
     if !mappings.contains_key(&key) {

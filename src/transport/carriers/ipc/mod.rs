@@ -7,8 +7,8 @@
 //! | `claims` | Decides whether such a transfer is read or withdrawn |
 //! | `link` | The shared-memory protocol for exchanges that need no matching |
 //! | `departure` | Keeps a link's inbox alive while the peer may read it |
-//! | `loans` | Keeps the library's memory alive while a peer has it mapped |
-//! | `exports` | Lends the program's own device memory, and notices when that is freed |
+//! | `shared_blocks` | Keeps the library's memory alive while a peer has it mapped |
+//! | `exports` | Exports the program's own device memory, and notices when that is freed |
 //! | `mapping_cache` | Keeps the mappings of such memory open between transfers |
 //! | `refusals` | Remembers what the driver would not map |
 //! | `send_copies` | Bounces device memory that cannot be mapped through the library's |
@@ -17,23 +17,23 @@ mod claims;
 mod departure;
 mod exports;
 pub(super) mod link;
-mod loans;
 mod mapping_cache;
 mod refusals;
 mod send_copies;
+mod shared_blocks;
 
 use std::collections::VecDeque;
 
 use claims::Claims;
 use exports::Exports;
-use loans::Loans;
-pub(crate) use loans::{ExportedRegion, LoanMessage};
 #[cfg(feature = "testing")]
 pub use mapping_cache::cached_mappings;
 use refusals::Refusals;
 use rustc_hash::FxHashMap;
 use send_copies::SendCopies;
 use serde::{Deserialize, Serialize};
+use shared_blocks::SharedBlocks;
+pub(crate) use shared_blocks::{ExportedRegion, MappingMessage};
 
 use super::carrier::{Bundle, Carrier, CarrierArgs, Keep, Report};
 use super::nccl;
@@ -115,7 +115,7 @@ pub(crate) struct Ipc {
     /// `None` if this process cannot share memory.
     claims: Option<(Claims<ShmSegment>, IpcName)>,
     peers: Peers,
-    loans: Loans,
+    shared_blocks: SharedBlocks,
     exports: Exports,
     refusals: Refusals,
     /// The allocations that peers' programs have freed, by peer and id, until their mappings have been closed.
@@ -133,7 +133,7 @@ struct PullBatch {
     ids: Vec<Id>,
     keep: Vec<Keep>,
     /// The peers whose memory it reads.
-    lenders: Vec<usize>,
+    senders: Vec<usize>,
 }
 
 impl PullBatch {
@@ -142,7 +142,7 @@ impl PullBatch {
     /// A sender that has given up on them may have changed its memory. It has also poisoned its engine, so
     /// the transfers end when its `Failed` message arrives.
     fn finish(&mut self, peers: &Peers, report: &mut Report) {
-        if self.lenders.drain(..).all(|lender| peers.opened[&lender].claims.is_sender_valid()) {
+        if self.senders.drain(..).all(|sender| peers.opened[&sender].claims.is_sender_valid()) {
             report.finished.append(&mut self.ids);
         }
         self.ids.clear();
@@ -160,7 +160,7 @@ impl Ipc {
         Ok(Self {
             claims,
             peers: Peers::default(),
-            loans: Loans::default(),
+            shared_blocks: SharedBlocks::default(),
             exports: Exports::new(device, export_limit.unwrap_or(device.info().memory / 2)),
             refusals: Refusals::default(),
             freed_by_peers: Vec::new(),
@@ -183,32 +183,32 @@ impl Ipc {
     }
 
     /// Describes `region` for `peer`, if that can map it: the library's memory, or the program's own from `cudaMalloc`.
-    pub(crate) fn lend(&mut self, peer: usize, region: Region<'_>) -> Option<ExportedRegion> {
+    pub(crate) fn export(&mut self, peer: usize, region: Region<'_>) -> Option<ExportedRegion> {
         match region.block() {
-            Some(_) => self.loans.lend(peer, region),
-            None => self.exports.lend(peer, region).map(|export| ExportedRegion::of(region, export)),
+            Some(_) => self.shared_blocks.export(peer, region),
+            None => self.exports.export(peer, region).map(|export| ExportedRegion::of(region, export)),
         }
     }
 
-    /// As [`lend`](Self::lend), for the send `id`. Device memory that cannot be mapped is replaced by a copy that can.
+    /// As [`export`](Self::export), for the send `id`. Device memory that cannot be mapped is replaced by a copy that can.
     ///
     /// Call [`fill_copies`](Self::fill_copies) before the peer hears of it, and [`end_send`](Self::end_send) afterwards.
-    pub(crate) fn lend_send(
+    pub(crate) fn export_send(
         &mut self,
         id: Id,
         peer: usize,
         region: Region<'static>,
     ) -> Option<ExportedRegion> {
-        match self.lend(peer, region) {
+        match self.export(peer, region) {
             None if region.on_device() => {
                 let copy = self.send_copies.reserve(&self.device, id, region)?;
-                self.loans.lend(peer, copy)
+                self.shared_blocks.export(peer, copy)
             }
             shared => shared,
         }
     }
 
-    /// Makes the copies that [`lend_send`](Self::lend_send) has lent, with one launch, and waits for them.
+    /// Makes the copies that [`export_send`](Self::export_send) has exported, with one launch, and waits for them.
     pub(crate) fn fill_copies(&mut self, report: &mut Report) -> Result<()> {
         self.send_copies.fill(&mut self.stream, report)
     }
@@ -219,11 +219,11 @@ impl Ipc {
         self.send_copies.release(id);
     }
 
-    /// Maps what `peer` has lent. The region is valid while the second result lives. If it is the program's own memory,
-    /// it may be used only while `peer` is inside the transfer for which it lent it.
+    /// Maps what `peer` has exported. The region is valid while the second result lives. If it is the program's own memory,
+    /// it may be used only while `peer` is inside the transfer for which it exported it.
     ///
     /// `None` if the driver refuses, so that MPI has to carry the data.
-    pub(crate) fn borrow(
+    pub(crate) fn import(
         &mut self,
         peer: usize,
         shared: &ExportedRegion,
@@ -233,47 +233,47 @@ impl Ipc {
         if self.refusals.is_recent(peer, id) {
             return Ok(None);
         }
-        let borrowed = if Export::is_foreign(id) {
-            mapping_cache::borrow(&self.device, shared.export(), arena)
+        let imported = if Export::is_foreign(id) {
+            mapping_cache::import_cached(&self.device, shared.export(), arena)
                 // SAFETY: the mapping is closed only when it has no user, or after its owner has freed the memory.
                 .map(|(origin, user)| (unsafe { shared.mapped_at(origin) }, user as Keep))
         } else {
-            let import = |export: &Export| mapping_cache::import(&self.device, export, arena);
-            self.loans.borrow(peer, shared, import).map(|(region, mapping)| (region, mapping as Keep))
+            let map = |export: &Export| mapping_cache::import(&self.device, export, arena);
+            self.shared_blocks.import(peer, shared, map).map(|(region, mapping)| (region, mapping as Keep))
         };
-        Ok(borrowed.map_err(|why| self.refusals.note(peer, id, &why)).ok())
+        Ok(imported.map_err(|why| self.refusals.note(peer, id, &why)).ok())
     }
 
-    pub(crate) fn on_message(&mut self, peer: usize, message: LoanMessage) {
+    pub(crate) fn on_message(&mut self, peer: usize, message: MappingMessage) {
         match message {
-            LoanMessage::Recall(id) if Export::is_foreign(id) => self.freed_by_peers.push((peer, id)),
-            LoanMessage::Returned(id) if Export::is_foreign(id) => self.exports.on_returned(peer, id),
-            _ => self.loans.on_message(peer, message),
+            MappingMessage::Close(id) if Export::is_foreign(id) => self.freed_by_peers.push((peer, id)),
+            MappingMessage::Closed(id) if Export::is_foreign(id) => self.exports.on_closed(peer, id),
+            _ => self.shared_blocks.on_message(peer, message),
         }
     }
 
-    /// Recalls and returns memory. `send` gets each message for a peer.
-    pub(crate) fn settle_loans(&mut self, mut send: impl FnMut(usize, LoanMessage)) {
-        self.exports.take_recalls().for_each(|(peer, id)| send(peer, LoanMessage::Recall(id)));
+    /// Sends and answers the requests to close mappings of freed memory. `send` gets each message for a peer.
+    pub(crate) fn advance_unmapping(&mut self, mut send: impl FnMut(usize, MappingMessage)) {
+        self.exports.take_close_requests().for_each(|(peer, id)| send(peer, MappingMessage::Close(id)));
         if !self.freed_by_peers.is_empty() && may_wait_for_device() {
             for (peer, id) in self.freed_by_peers.drain(..) {
                 self.peers.opened.get(&peer).inspect(|owner| mapping_cache::close_freed(&owner.arena, id));
-                send(peer, LoanMessage::Returned(id));
+                send(peer, MappingMessage::Closed(id));
             }
         }
-        self.loans.advance(send, may_wait_for_device);
+        self.shared_blocks.advance(send, may_wait_for_device);
         SharedWords::free_dropped(may_wait_for_device);
     }
 
     /// The first step of closing, once all ranks have begun to.
     pub(crate) fn close_mappings(&mut self) {
-        self.loans.close_mappings();
+        self.shared_blocks.close_mappings();
         self.peers.close_cached_mappings();
     }
 
     /// The second, once all ranks have taken the first.
-    pub(crate) fn end_loans(&mut self) {
-        self.loans.end_all();
+    pub(crate) fn end_exports(&mut self) {
+        self.shared_blocks.end_all();
         self.exports.end_all();
     }
 
@@ -296,7 +296,7 @@ impl Ipc {
         self.claims.as_ref().is_some_and(|(own, _)| own.is_open(id))
     }
 
-    /// Whether all that this rank has read of the memory that it has claimed from `peer` is what was lent.
+    /// Whether all that this rank has read of the memory that it has claimed from `peer` is what was offered.
     pub(crate) fn is_sender_valid(&self, peer: usize) -> bool {
         self.peers.opened[&peer].claims.is_sender_valid()
     }
@@ -309,14 +309,14 @@ impl Ipc {
 
 impl Carrier for Ipc {
     fn start(&mut self, Bundle { peer, ids, parts, args, .. }: Bundle) {
-        let CarrierArgs::Ipc { source, keep, is_lent } = args else {
+        let CarrierArgs::Ipc { source, keep, is_mapped } = args else {
             unreachable!("an IPC bundle has a source")
         };
         self.copies.push(source, parts[0]);
         self.next.ids.extend(ids);
         self.next.keep.extend(keep);
-        if is_lent && self.next.lenders.last() != Some(&peer) {
-            self.next.lenders.push(peer);
+        if is_mapped && self.next.senders.last() != Some(&peer) {
+            self.next.senders.push(peer);
         }
     }
 

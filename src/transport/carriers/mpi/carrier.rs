@@ -71,6 +71,7 @@ struct Remaining {
     piece: usize,
 }
 
+/// As much of a bundle as travels in one MPI message.
 struct Piece {
     parts: Few<Region<'static>>,
     len: usize,

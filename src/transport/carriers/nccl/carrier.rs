@@ -50,7 +50,7 @@ impl Identity {
 /// A rank's part of a collective round.
 ///
 /// `collective` names the NCCL communicator of one Rankweave communicator, by that communicator's context.
-pub(crate) enum Call {
+pub(crate) enum NcclCall {
     /// Sends and receives, on the NCCL communicator that it names, or else on the engine's own.
     Exchange {
         collective: Option<u64>,
@@ -101,7 +101,7 @@ pub(crate) struct Nccl {
     collectives: FxHashMap<u64, CollectiveEntry>,
     /// For the NCCL communicator of each context, the ranks that have finished with it.
     collectives_dropped: FxHashMap<u64, usize>,
-    order: Order<Bundle, (Ticket, Call)>,
+    order: Order<Bundle, (Ticket, NcclCall)>,
     latest_ticket: Ticket,
     /// For each call that has ended, whether NCCL made it. Its poster takes the entry.
     outcomes: FxHashMap<Ticket, bool>,
@@ -162,7 +162,7 @@ impl Nccl {
         key: Key,
         members: Members,
         own_vote: Verdict,
-        call: Call,
+        call: NcclCall,
     ) -> Ticket {
         self.latest_ticket += 1;
         self.order.add_collective(key, members, own_vote, (self.latest_ticket, call));
@@ -170,7 +170,7 @@ impl Nccl {
     }
 
     /// Adds a run of a prepared exchange.
-    pub(crate) fn add_immediate(&mut self, call: Call) -> Ticket {
+    pub(crate) fn add_immediate(&mut self, call: NcclCall) -> Ticket {
         self.latest_ticket += 1;
         self.order.add_immediate((self.latest_ticket, call));
         self.latest_ticket
@@ -258,9 +258,9 @@ impl Nccl {
         Ok(())
     }
 
-    fn make_call(&mut self, call: Call, report: &mut Report) -> Result<()> {
+    fn make_call(&mut self, call: NcclCall, report: &mut Report) -> Result<()> {
         match call {
-            Call::Exchange { collective, transfers } => {
+            NcclCall::Exchange { collective, transfers } => {
                 self.next.collective = collective;
                 for &Transfer { direction, peer, region, .. } in &*transfers {
                     let peer =
@@ -272,14 +272,14 @@ impl Nccl {
                 }
                 self.exchange(report)
             }
-            Call::Collect { collective, native, send, recv } => {
+            NcclCall::Collect { collective, native, send, recv } => {
                 self.next.collective = Some(collective);
                 self.device.bind()?;
                 let comm = select(&mut self.comm, &mut self.collectives, Some(collective))?;
                 // SAFETY: the poster keeps the memory until the call has ended, or the carrier is abandoned.
                 unsafe { comm.collect(&mut self.stream, native, send, recv) }
             }
-            Call::OpenCollectiveComm { collective, id, members } => {
+            NcclCall::OpenCollectiveComm { collective, id, members } => {
                 self.free_unused_comms();
                 self.next.collective = Some(collective);
                 let comm =

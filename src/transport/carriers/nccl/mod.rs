@@ -20,7 +20,7 @@ mod start;
 mod strict;
 
 pub(crate) use api::{name, version};
-pub(crate) use carrier::{Call, Identity, Nccl, NcclMessage, Ticket};
+pub(crate) use carrier::{Identity, Nccl, NcclCall, NcclMessage, Ticket};
 pub(crate) use communicator::{Communicator, LEAST_CONNECTING_TIME, Message, UniqueId};
 pub(crate) use environment::pose_as_own_host;
 pub(crate) use network::why_only_tcp;

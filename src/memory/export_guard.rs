@@ -10,20 +10,20 @@ use super::backing::Memory;
 use crate::progress::{self, Backoff, Pace};
 
 /// A transport's reference to a block that it has exported to peers.
-pub(crate) struct Loan {
+pub(crate) struct ExportGuard {
     pub(super) block: Weak<()>,
     /// Only device memory must be kept: a mapping of host memory that outlives it safely reads zeros.
     pub(super) _device_memory: Option<Arc<dyn Memory>>,
 }
 
-impl Loan {
-    /// Whether the block has been dropped, so that only loans keep its memory allocated.
-    pub fn is_over(&self) -> bool {
+impl ExportGuard {
+    /// Whether the block has been dropped, so that only its guards keep its memory allocated.
+    pub fn is_block_dropped(&self) -> bool {
         self.block.strong_count() == 0
     }
 }
 
-/// The memory of dropped blocks that loans still keep, and a token for each freed allocation of the program's that peers
+/// The memory of dropped blocks that guards still keep, and a token for each freed allocation of the program's that peers
 /// still have mapped.
 static OUTSTANDING: Mutex<Vec<Weak<dyn Send + Sync>>> = Mutex::new(Vec::new());
 
@@ -56,7 +56,7 @@ pub(crate) fn shortages() -> u64 {
 
 /// Waits until peers have closed their mappings of one more dropped block or freed allocation. False if there is none,
 /// or if a few seconds have passed `since` the caller began to wait.
-pub(crate) fn wait_for_a_return(since: Instant) -> bool {
+pub(crate) fn wait_for_an_unmap(since: Instant) -> bool {
     const TIME_LIMIT: Duration = Duration::from_secs(5);
     let outstanding = || OUTSTANDING.lock().iter().filter(|memory| memory.strong_count() > 0).count();
     let known = outstanding();
