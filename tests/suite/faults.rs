@@ -5,7 +5,7 @@ use std::time::Duration;
 use rankweave::{Comm, DeviceBuffer, ErrorKind, Group, Kernel, Launch, Runtime, Status};
 
 use crate::data::assert_refused;
-use crate::ranks::{Ending, has_gpu, launch, setups};
+use crate::ranks::{Ending, has_gpu, launch, setups, without_mpis_shared_memory};
 use crate::skip::skip;
 
 /// The exit status that `timeout` gives at the deadline.
@@ -14,7 +14,8 @@ const HUNG: i32 = 124;
 /// Exchanges for ever, until rank 1 gets `signal` in the middle of it. Checks how each setup ends.
 fn exchange_until(signal: i32, is_prepared: bool, check: impl Fn(&str)) {
     for index in 0..setups().len() {
-        let environment = [("SETUP", index.to_string()), ("DEADLINE", "90".into())];
+        let mut environment = vec![("SETUP", index.to_string()), ("DEADLINE", "90".into())];
+        environment.extend((signal == libc::SIGSTOP).then(without_mpis_shared_memory));
         if let Some(Ending { status, text }) = launch(3, &environment) {
             assert!(status.is_some_and(|status| status != 0 && status != HUNG), "status {status:?}\n{text}");
             check(&text);

@@ -81,6 +81,12 @@ pub struct Ending {
     pub text: String,
 }
 
+/// For [`launch`], in a test that stops one rank and expects an error to name that one alone. Over Open MPI's shared
+/// memory a stopped rank can, rarely, hold up a second one inside `MPI_Test`, and the error then rightly names both.
+pub fn without_mpis_shared_memory() -> (&'static str, String) {
+    ("OMPI_MCA_btl", "self,tcp".into())
+}
+
 /// In the test's own process, launches the test again. In a rank, returns `None`.
 pub fn launch(ranks: usize, environment: &[(&str, String)]) -> Option<Ending> {
     if std::env::var_os(INSIDE).is_some() {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rankweave::{Comm, DeviceBuffer, ErrorKind, PreparedGroup, Reduction, Route, Runtime, Status, View};
 
 use crate::data::assert_refused;
-use crate::ranks::{Ending, launch, setups};
+use crate::ranks::{Ending, launch, setups, without_mpis_shared_memory};
 use crate::streams::{Way, read, ring};
 
 /// The exit status that `timeout` gives at the deadline.
@@ -138,7 +138,8 @@ fn a_peer_that_has_dropped_the_group_is_named() {
 #[test]
 fn a_rank_that_stops_during_a_replay_is_named() {
     for index in 0..setups().len() {
-        let environment = [("SETUP", index.to_string()), ("DEADLINE", "90".into())];
+        let environment =
+            [("SETUP", index.to_string()), ("DEADLINE", "90".into()), without_mpis_shared_memory()];
         if let Some(Ending { status, text }) = launch(3, &environment) {
             assert!(status.is_some_and(|status| status != 0 && status != HUNG), "status {status:?}\n{text}");
             let errors = Vec::from_iter(text.lines().filter(|line| line.starts_with("<error>")));
