@@ -118,7 +118,12 @@ pub(super) fn bootstrap(mpi: &MpiComm, options: &Options) -> Result<(Engine, Top
         setup.device,
         crate::error::bytes(rank_devices.cap)
     );
-    Ok((Engine::new(mpi, setup, ipc, nccl)?, topology, rank_devices))
+    Ok((Engine::new(mpi, setup, ipc, nccl, watchdog_for(mpi, options))?, topology, rank_devices))
+}
+
+/// The watchdog for a communicator's calls into MPI and NCCL.
+pub(super) fn watchdog_for(mpi: &MpiComm, options: &Options) -> Watchdog {
+    Watchdog { rank: mpi.rank(), timeout: options.timeout.max(LEAST_START) }
 }
 
 /// A number that no other call in the job returns.
@@ -195,6 +200,5 @@ fn start_nccl(mpi: &MpiComm, options: &Options, topology: &Topology, device: &De
     let id =
         gather(mpi, (mpi.rank() == 0).then(|| UniqueId::new(backend)).transpose())?[0].unwrap_or_default();
     let identities = mpi.all_gather(&Identity::new())?;
-    let watchdog = Watchdog { rank: mpi.rank(), timeout: options.timeout.max(LEAST_START) };
-    agree(mpi, Nccl::new(device, id, mpi.rank(), &identities, watchdog))
+    agree(mpi, Nccl::new(device, id, mpi.rank(), &identities, watchdog_for(mpi, options)))
 }

@@ -24,7 +24,6 @@ use std::sync::{Arc, OnceLock};
 pub(crate) use cancel_barrier::CancelBarrier;
 pub(crate) use limits::Limits;
 pub(crate) use neighbour_vote::{Edge, neighbour_vote};
-use options::LEAST_START;
 pub use options::Options;
 use parking_lot::{Mutex, MutexGuard};
 pub(crate) use rank_devices::RelativeSpeeds;
@@ -97,7 +96,7 @@ impl Drop for Family {
 
 impl Comm {
     fn bootstrap(mpi: MpiComm, options: &Options) -> Result<Self> {
-        let watchdog = Watchdog { rank: mpi.rank(), timeout: options.timeout.max(LEAST_START) };
+        let watchdog = bootstrap::watchdog_for(&mpi, options);
         let (engine, topology, rank_devices) =
             watchdog.guard("to set up a communicator", || bootstrap::bootstrap(&mpi, options))?;
         let members = (0..mpi.size()).collect();

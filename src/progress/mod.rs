@@ -18,7 +18,7 @@ use long_wait::LongWait;
 pub use long_wait::set_long_wait_hook;
 use parking_lot::{Mutex, RwLock};
 pub(crate) use trace::{Monitor, Span, Trace, Track};
-pub(crate) use watchdog::{StandingWatchdog, TICK, Watchdog};
+pub(crate) use watchdog::{CallCounter, StandingWatchdog, TICK, Watchdog};
 
 /// The result of a round of progress, which decides how soon to poll again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

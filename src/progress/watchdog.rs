@@ -1,9 +1,11 @@
-//! Ends the process when a blocking call into MPI, NCCL or a file system does not return. Nothing can interrupt such a
+//! Ends the process when a call into MPI, NCCL or a file system does not return. Nothing can interrupt such a
 //! call.
 
+use std::ops::Deref;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 /// A file system, or the start of a large job, may stall for this long without anything being wrong.
@@ -79,35 +81,62 @@ impl Watchdog {
     }
 }
 
+/// Counts both the beginning and the end of each call, and so is odd during one.
+pub(crate) struct CallCounter(AtomicU64);
+
+impl CallCounter {
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    /// Calls must not overlap. The count then needs no atomic addition, which would add to every message's latency.
+    #[inline(always)]
+    pub fn count<T>(&self, call: impl FnOnce() -> T) -> T {
+        let before = self.read();
+        self.0.store(before + 1, Ordering::Relaxed);
+        let result = call();
+        self.0.store(before + 2, Ordering::Relaxed);
+        result
+    }
+
+    #[inline(always)]
+    fn read(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
 /// A watchdog for calls that are too frequent to start a thread for each. Its thread ends when it is dropped.
 pub(crate) struct StandingWatchdog {
-    /// Counts both the beginning and the end of each call, and so is odd during one.
-    crossings: Arc<AtomicU64>,
+    stop: mpsc::Sender<()>,
+    /// Without a thread the calls still work, unguarded.
+    thread: Option<JoinHandle<()>>,
 }
 
 impl StandingWatchdog {
-    pub fn new(watchdog: Watchdog, doing: &'static str) -> Self {
-        let crossings = Arc::<AtomicU64>::default();
-        let watched = Arc::downgrade(&crossings);
-        // Without a thread the calls still work, unguarded.
-        let _ = std::thread::Builder::new().spawn(move || {
+    pub fn new(
+        watchdog: Watchdog,
+        doing: &'static str,
+        calls: impl Deref<Target = CallCounter> + Send + 'static,
+    ) -> Self {
+        let (stop, stopped) = mpsc::channel();
+        let watch = move || {
             let (mut seen, mut stalled) = (0, Duration::ZERO);
-            while let Some(now) = watched.upgrade().map(|crossings| crossings.load(Ordering::Relaxed)) {
+            while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+                let now = calls.read();
                 stalled = if now == seen && now % 2 == 1 { stalled + TICK } else { Duration::ZERO };
                 if stalled > watchdog.time_limit() {
                     watchdog.expire(doing);
                 }
                 seen = now;
-                std::thread::sleep(TICK);
             }
-        });
-        Self { crossings }
+        };
+        Self { stop, thread: std::thread::Builder::new().spawn(watch).ok() }
     }
+}
 
-    pub fn guard<T>(&self, call: impl FnOnce() -> T) -> T {
-        self.crossings.fetch_add(1, Ordering::Relaxed);
-        let result = call();
-        self.crossings.fetch_add(1, Ordering::Relaxed);
-        result
+impl Drop for StandingWatchdog {
+    fn drop(&mut self) {
+        let _ = self.stop.send(());
+        let _ = self.thread.take().map(JoinHandle::join);
     }
 }

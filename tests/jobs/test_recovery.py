@@ -179,6 +179,15 @@ class Recovery(JobTest):
         self.assertEqual(text.count("rankweave: "), 1, text)
         self.assertRegex(text, "no answer from rank 0|rank 0 has stopped")
 
+    def test_a_rank_that_is_stuck_inside_mpi_ends_the_job(self):
+        self.assert_refused(
+            ["rank 0 waited 1m for a non-blocking MPI call to return", "rank 1 has stopped"],
+            "--set",
+            "runtime.timeout=1s",
+            status=1,
+            environment=self.preload("stuck_in_mpi.c"),
+        )
+
     def test_tuning_may_change_and_a_damaged_draft_is_mended(self):
         draft = self.fail_after(3)
         # A crash may tear the journal's last line, and the file's own structure.

@@ -50,11 +50,11 @@ pub(crate) use tables::Ended;
 use tables::Tables;
 use windows::Windows;
 
-use super::carriers::{Ipc, Library, MpiCarrier, MpiComm, Nccl, Report};
+use super::carriers::{Ipc, Library, MpiCarrier, MpiComm, Nccl, Report, Request};
 use super::counters::Counters;
 use crate::error::{Error, Result, error};
 use crate::memory::Region;
-use crate::progress::{self, Backoff, Outstanding, Pace};
+use crate::progress::{self, Backoff, Outstanding, Pace, StandingWatchdog, Watchdog};
 
 /// One rank's transfers, for a communicator and all that were split from it. Clones share them.
 #[derive(Clone)]
@@ -68,11 +68,19 @@ struct Core {
     first_failure: Arc<OnceLock<Error>>,
     setup: Arc<Setup>,
     library: Arc<Library>,
+    /// A rank that is stuck inside MPI cannot notice its own timeout. A rank alone has no peer to be stuck on.
+    _mpi_watchdog: Option<StandingWatchdog>,
 }
 
 impl Engine {
-    /// Collective over `comm`.
-    pub fn new(comm: &MpiComm, setup: Setup, ipc: Ipc, nccl: Option<Nccl>) -> Result<Self> {
+    /// Collective over `comm`. `watchdog` ends the process if a non-blocking MPI call does not return.
+    pub fn new(
+        comm: &MpiComm,
+        setup: Setup,
+        ipc: Ipc,
+        nccl: Option<Nccl>,
+        watchdog: Watchdog,
+    ) -> Result<Self> {
         let (control, data, setup) = (comm.duplicate()?, comm.duplicate()?, Arc::new(setup));
         let first_failure = Arc::<OnceLock<Error>>::default();
         let state = State {
@@ -95,6 +103,7 @@ impl Engine {
             first_failure,
             setup,
             library: comm.library().clone(),
+            _mpi_watchdog: (comm.size() > 1).then(|| Request::watch_all(watchdog)),
         });
         progress::register(Arc::downgrade(&core) as _);
         Ok(Self { core })

@@ -10,6 +10,10 @@ use slab::Slab;
 
 use super::call::{call, lock};
 use crate::error::Result;
+use crate::progress::{CallCounter, StandingWatchdog, Watchdog};
+
+/// The calls that start, test or cancel a request. MPI's lock keeps them from overlapping.
+static NONBLOCKING_CALLS: CallCounter = CallCounter::new();
 
 /// A message that has been received.
 pub(crate) struct Arrival {
@@ -54,6 +58,12 @@ struct Entry {
 }
 
 impl Request {
+    /// Watches the calls on all requests. They should return at once, but an MPI may spin in one for a neighbour
+    /// that has stopped halfway through writing to their shared memory. Open MPI does.
+    pub fn watch_all(watchdog: Watchdog) -> StandingWatchdog {
+        StandingWatchdog::new(watchdog, "for a non-blocking MPI call to return", &NONBLOCKING_CALLS)
+    }
+
     /// Starts a send or a collective call, with the MPI call that fills in the handle.
     #[inline]
     pub(super) fn start(call: impl FnOnce(&mut ffi::MPI_Request) -> Result<()>) -> Result<Self> {
@@ -70,7 +80,7 @@ impl Request {
         let mpi = lock();
         // SAFETY: a constant.
         let mut raw = unsafe { ffi::RSMPI_REQUEST_NULL };
-        call(&mut raw)?;
+        NONBLOCKING_CALLS.count(|| call(&mut raw))?;
         let key = active(&mpi).insert(Entry { raw, can_cancel });
         Ok(Self { raw, state: State::Active(key) })
     }
@@ -92,7 +102,8 @@ impl Request {
             return Ok(false);
         }
         // SAFETY: the request is live while MPI runs, and the caller vouches for `status`.
-        let outcome = unsafe { call!(MPI_Test(&mut self.raw, &mut flag, status)) };
+        let outcome =
+            NONBLOCKING_CALLS.count(|| unsafe { call!(MPI_Test(&mut self.raw, &mut flag, status)) });
         if outcome.is_ok() && flag == 0 {
             return Ok(false);
         }
@@ -144,14 +155,15 @@ impl Entry {
     fn cancel(&mut self) {
         if std::mem::take(&mut self.can_cancel) {
             // SAFETY: the request is live while it has an entry.
-            let _ = unsafe { call!(MPI_Cancel(&mut self.raw)) };
+            let _ = NONBLOCKING_CALLS.count(|| unsafe { call!(MPI_Cancel(&mut self.raw)) });
         }
     }
 
     fn is_active(&mut self) -> bool {
         let mut flag = 0;
         // SAFETY: as above. Once MPI has freed it, its `Request` makes no more calls.
-        let outcome = unsafe { call!(MPI_Test(&mut self.raw, &mut flag, ffi::RSMPI_STATUS_IGNORE)) };
+        let outcome = NONBLOCKING_CALLS
+            .count(|| unsafe { call!(MPI_Test(&mut self.raw, &mut flag, ffi::RSMPI_STATUS_IGNORE)) });
         outcome.is_ok() && flag == 0
     }
 }

@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use libloading::Library;
 
@@ -12,7 +12,7 @@ use crate::device::{Backend, Stream, load_rocm};
 use crate::element::{ElementType, Fold, Reduction};
 use crate::error::{Result, error};
 use crate::memory::Region;
-use crate::progress::{StandingWatchdog, Watchdog};
+use crate::progress::{CallCounter, StandingWatchdog, Watchdog};
 use crate::transport::transfer::{Direction, Native};
 
 type Status = c_int;
@@ -141,8 +141,9 @@ pub(super) fn unique_id(backend: Backend) -> Result<UniqueId> {
 pub(super) struct NcclComm {
     raw: RawComm,
     api: &'static Api,
-    /// Present if calls may block: with an earlier NCCL, or with `NCCL_COMM_BLOCKING=1`.
-    watchdog: Option<StandingWatchdog>,
+    connecting_calls: Arc<CallCounter>,
+    /// Present if those calls may block: with an earlier NCCL, or with `NCCL_COMM_BLOCKING=1`.
+    _watchdog: Option<StandingWatchdog>,
 }
 
 // SAFETY: NCCL allows any thread, one at a time, and every call takes `&mut self`.
@@ -168,18 +169,16 @@ impl NcclComm {
             }
         });
         api.check("ncclCommInitRank", status)?;
-        let watchdog =
-            (status != IN_PROGRESS).then(|| StandingWatchdog::new(watchdog, "for NCCL to reach its peers"));
-        Ok(Self { raw, api, watchdog })
+        let connecting_calls = Arc::new(CallCounter::new());
+        let _watchdog = (status != IN_PROGRESS).then(|| {
+            StandingWatchdog::new(watchdog, "for NCCL to reach its peers", connecting_calls.clone())
+        });
+        Ok(Self { raw, api, connecting_calls, _watchdog })
     }
 
     /// Makes a call that may have to connect to peers.
     fn connecting(&self, name: &str, call: impl FnOnce() -> Status) -> Result<()> {
-        let status = match &self.watchdog {
-            Some(watchdog) => watchdog.guard(call),
-            None => call(),
-        };
-        self.api.check(name, status)
+        self.api.check(name, self.connecting_calls.count(call))
     }
 }
 
